@@ -172,3 +172,17 @@ def test_short_experiments_start_in_motion(length):
     pieces, lag = [data[k : k + length] for k in range(0, 60, length)], -0.1 / np.log(0.8)
     assert_allclose(sn.procest(pieces, "P1").parameters, [2.5, lag], rtol=1e-4)
     assert_allclose(sn.tfest(pieces, 1).parameters, [2.5 / lag, 1 / lag], rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("hold", "lag", "dead"),
+    [(3, 8, 2.5), (2000, 5000, 300), (1, 4, 3500), (None, 9000, 40)],
+    ids=["fast", "slow", "dead time beyond the first excerpt", "step at the second sample"],
+)
+def test_a_long_record_gives_the_true_values_on_any_time_scale(hold, lag, dead):
+    rng, n = np.random.default_rng(0), 40_000
+    u = np.repeat(rng.normal(size=n), hold)[:n] if hold else 1.0 * (np.arange(n) > 0)
+    clean = sn.idproc("P1D", Kp=2, Tp1=lag, Td=dead).simulate(sn.Data(u=u - u[0]))
+    model = sn.procest(sn.Data(u=u, y=clean + 0.02 * clean.std() * rng.normal(size=clean.shape)))
+    assert np.all(np.abs(model.parameters - [2, lag, dead]) < 4 * model.standard_errors)
+    assert_allclose([model.Kp, model.Tp1], [2, lag], rtol=0.01)

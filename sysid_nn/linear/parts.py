@@ -11,7 +11,7 @@ from sysid_nn.optimize.minimize import Solution
 
 PART = 4000
 # A part represents the record if its model does about as well on the whole.
-_REPRESENTATIVE = 1.3
+REPRESENTATIVE = 1.3
 
 
 def liveliest(segments: Sequence[Segment], size: int = PART) -> Sequence[Segment]:
@@ -51,7 +51,7 @@ def starts_from_part(
         # The first samples are left out, since the whole record's state is not fitted yet.
         squares[np.isnan(whole.targets)] = squares[: size // 4] = 0.0
         expected = 2 * solution.cost / max(problem.n_counted, 1)
-        if squares.sum() / whole.n_counted < _REPRESENTATIVE * expected + 1e-12:
+        if squares.sum() / whole.n_counted < REPRESENTATIVE * expected + 1e-12:
             return found
         if (size := 8 * size) > 8 * PART:
             return found + starts(liveliest(segments, size))

@@ -9,7 +9,7 @@ import numpy as np
 from sysid_nn.arrays import Array, Mask
 from sysid_nn.engine.dynamics import Trace
 from sysid_nn.linear.forms import Form
-from sysid_nn.linear.sampling import Delayed, Rational
+from sysid_nn.linear.sampling import Rational
 
 _STEP = 1e-7
 
@@ -80,47 +80,57 @@ class PathDynamics:
 
     def static(self, parameters: Array, state: Array) -> tuple[Array, float]:
         """Return the gains and the constant in `y = gains @ u + constant` at equilibrium."""
-        paths = map(self.form.rational, self.values(parameters))
-        gains = np.array([path.numerator[-1] / (path.denominator[-1] or 1e-17) for path in paths])
+        gains = np.array([self.form.rational(values).gain for values in self.values(parameters)])
         on_output, on_input = self._constants(parameters)
         own_level = state.sum() if self.at_rest and self.offset and self.form.integrates else 0.0
         return gains, on_output + gains[0] * on_input + own_level
 
     def trace(self, parameters: Array, state: Array, u: Array) -> Trace:
         """Run from `state`."""
-        outputs = self._outputs(parameters, state, u)
-        return Trace(outputs, partial(self._jacobian, np.append(parameters, state), u, outputs))
+        x = np.append(parameters, state)
+        constant, rows = self._unpacked(x)
+        shares = [self._share(row, column) for row, column in zip(rows, u.T, strict=True)]
+        outputs = np.zeros((len(u), 1))
+        outputs[self.skipped :, 0] = sum(shares, constant)
+        return Trace(outputs, partial(self._jacobian, x, u, shares))
 
     def _constants(self, parameters: Array) -> Array:
         return np.append(parameters[self.free.sum() :], [0.0, 0.0])[:2]
 
-    def _outputs(self, parameters: Array, state: Array, u: Array) -> Array:
-        outputs, level = np.zeros((len(u), 1)), self.level(u)
-        if not np.isfinite(parameters).all():
-            return outputs * np.nan
-        paths = [self.form.rational(values) for values in self.values(parameters)]
-        paths = [path._replace(delay=min(path.delay, len(u) * self.dt)) for path in paths]
-        system, (constant, on_input) = Delayed.of(paths, 1, self.dt), self._constants(parameters)
-        if self.stepped:
-            level, state = level + state, np.zeros(system.n_free_states)
-        elif self.at_rest:
-            constant, state = constant + state.sum(), np.zeros(system.n_free_states)
-        if not self.form.integrates:
-            constant += self.static(parameters, state)[0] @ level
-        drive = u - level if self.at_rest or not self.form.integrates else u.copy()
-        drive[:, 0] += on_input
-        inputs = system.inputs(drive, None if self.at_rest else drive[0])[self.skipped :]
-        outputs[self.skipped :] = system.core.run(state, inputs) + constant
-        return outputs
+    def _unpacked(self, x: Array) -> tuple[float, Array]:
+        """Return the output's constant, and for each path its values, input constant and state."""
+        size, nu = len(x) - self.n_free_states, len(self.lower)
+        (constant, on_input), state = self._constants(x[:size]), x[size:]
+        if self.at_rest and not self.stepped:
+            constant, state = constant + state.sum(), state[:0]
+        on_inputs = on_input * np.eye(nu, 1)
+        return constant, np.hstack([self.values(x), on_inputs, state.reshape(nu, len(state) // nu)])
 
-    def _jacobian(self, x: Array, u: Array, outputs: Array, *_: int) -> Iterator[Array]:
+    def _share(self, row: Array, u: Array) -> Array:
+        """Return what one path, a row of `_unpacked`, adds to the output from `skipped` on."""
+        if not np.isfinite(row).all():
+            return np.full(len(u[self.skipped :]), np.nan)
+        size = self.lower.shape[1]
+        path, on_input, state = self.form.rational(row[:size]), row[size], row[size + 1 :]
+        system = path._replace(delay=min(path.delay, len(u) * self.dt)).held(self.dt)
+        level = self.level(u) if self.at_rest or not self.form.integrates else 0.0
+        if self.at_rest:
+            level, state = level + state.sum(), np.zeros(system.n_free_states)
+        drive = (u - (level - on_input))[:, None]
+        inputs = system.inputs(drive, None if self.at_rest else drive[0])[self.skipped :]
+        settled = 0.0 if self.form.integrates else path.gain * level
+        return system.core.run(state, inputs)[:, 0] + settled
+
+    def _jacobian(self, x: Array, u: Array, shares: list[Array], *_: int) -> Iterator[Array]:
         """Yield forward differences. A value near zero moves by a step that suits its unit."""
-        size, typical = len(x) - self.n_free_states, np.ones(len(x))
+        typical, (constant, rows) = np.ones(len(x)), self._unpacked(x)
         powers = np.broadcast_to(np.array(self.form.time_powers, float), self.free.shape)[self.free]
         typical[: len(powers)] = (self.dt * np.where(powers > 0, 1.0, len(u))) ** powers
-        slopes = np.empty((len(x), len(u)))
+        slopes = np.zeros((len(x), len(u)))
         for k, step in enumerate(_STEP * np.maximum(np.abs(x), typical)):
-            moved = x.copy()
-            moved[k] += step
-            slopes[k] = (self._outputs(moved[:size], moved[size:], u) - outputs)[:, 0] / step
+            moved_constant, moved = self._unpacked(x + step * np.eye(1, len(x), k)[0])
+            change = moved_constant - constant
+            for j in np.flatnonzero((moved != rows).any(axis=1)):
+                change = change + self._share(moved[j], u[:, j]) - shares[j]
+            slopes[k, self.skipped :] = change / step
         yield slopes.T

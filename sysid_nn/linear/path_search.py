@@ -12,6 +12,7 @@ from sysid_nn.data.experiments import Segment
 from sysid_nn.engine.dynamics import Run
 from sysid_nn.engine.error import OutputError
 from sysid_nn.engine.fading import best_of
+from sysid_nn.linear.parts import PART, REPRESENTATIVE
 from sysid_nn.linear.path_dynamics import PathDynamics
 from sysid_nn.linear.scan import scan
 from sysid_nn.metrics import correlation_time
@@ -19,6 +20,7 @@ from sysid_nn.optimize.minimize import Solution
 
 # In units of chi-squared.
 _SIGNIFICANT = 6.0
+_TRIAL_ITERATIONS = 3
 
 
 class PathFit(NamedTuple):
@@ -36,8 +38,41 @@ class PathFit(NamedTuple):
     def values(self) -> Array:
         return self.dynamics.values(self.parameters)
 
+    @property
+    def mean_square(self) -> float:
+        return 2 * self.solution.cost / self.problem.n_counted
 
-def fit_promptest(
+
+def search_paths(
+    at_rest: PathDynamics, segments: Sequence[Segment], may_be_moving: bool, max_iterations: int
+) -> PathFit:
+    """Fit one output. A long record starts from the first excerpt's fit that holds on all of it."""
+    for stride, excerpt in _excerpts(segments):
+        coarse = replace(at_rest, dt=stride * at_rest.dt)
+        found = _fit_promptest(coarse, excerpt, may_be_moving, max_iterations)
+        whole = replace(found.dynamics, dt=at_rest.dt, skipped=stride * found.dynamics.skipped)
+        tried = _fit(whole, [found.values], segments, min(_TRIAL_ITERATIONS, max_iterations))
+        variance = np.nanvar(tried.problem.targets)
+        if tried.mean_square < min(REPRESENTATIVE * found.mean_square + 1e-12, 0.8 * variance):
+            return _fit_output(at_rest, segments, may_be_moving, max_iterations, tried.values)
+    return _fit_promptest(at_rest, segments, may_be_moving, max_iterations)
+
+
+def _excerpts(segments: Sequence[Segment]) -> Iterator[tuple[int, list[Segment]]]:
+    """Yield the longest run's beginning, then all of it at a stride, each ever larger."""
+    (u, y), size = max(segments, key=lambda segment: len(segment.u)), PART
+    while 2 * size <= len(u):
+        stride = len(u) // size
+        held = u[: size * stride].reshape(size, stride, -1).mean(axis=1)
+        # The first row keeps the level before a step that comes within the first stride.
+        thinned = np.vstack([u[:1], held]), np.vstack([[np.nan], y[::stride][:size]])
+        for step, excerpt in ((1, Segment(u[:size], y[:size])), (stride, Segment(*thinned))):
+            if np.ptp(excerpt.u, axis=0).all() and np.sum(~np.isnan(excerpt.y)) > size // 10:
+                yield step, [excerpt]
+        size *= 8
+
+
+def _fit_promptest(
     at_rest: PathDynamics, segments: Sequence[Segment], may_be_moving: bool, max_iterations: int
 ) -> PathFit:
     """Prefer a minimum at a much shorter dead time, which a periodic input makes look alike."""
@@ -66,16 +101,27 @@ def _evidence(fit: PathFit, other: PathFit) -> float:
 
 
 def _fit_output(
-    at_rest: PathDynamics, segments: Sequence[Segment], may_be_moving: bool, max_iterations: int
+    at_rest: PathDynamics,
+    segments: Sequence[Segment],
+    may_be_moving: bool,
+    max_iterations: int,
+    known: Array | None = None,
 ) -> PathFit:
-    """Fit from rest at the first input, unless another start fits significantly better."""
+    """Fit from rest at the first input, unless another start fits significantly better.
+
+    Values that are `known` to be near the best spare it the scan.
+    """
     fit = partial(_fit, segments=segments, max_iterations=max_iterations)
-    chosen = fit(at_rest, _starts(at_rest, segments))
+    chosen = fit(at_rest, _starts(at_rest, segments) if known is None else [known])
     if not may_be_moving:
         return chosen
-    moving = fit(at_rest.moving(0), [chosen.values, *_starts(at_rest.moving(0), segments)])
-    chosen = min(chosen, fit(at_rest, [moving.values]), key=lambda each: each.solution.cost)
-    starts, longest = [moving.values, chosen.values], max(len(u) for u, _ in segments)
+    if known is None:
+        moving = fit(at_rest.moving(0), [chosen.values, *_starts(at_rest.moving(0), segments)])
+        chosen = min(chosen, fit(at_rest, [moving.values]), key=lambda each: each.solution.cost)
+        starts = [moving.values, chosen.values]
+    else:
+        moving, starts = chosen, [known]
+    longest = max(len(u) for u, _ in segments)
     others = [] if at_rest.form.integrates else [fit(replace(at_rest, stepped=True), starts)]
     # Until the dead time has passed, the output follows inputs that were not recorded.
     delay = min(moving, chosen, key=lambda each: each.solution.cost).values[:, -1].max()
@@ -114,7 +160,9 @@ def _fit(
     size, free = len(problem.unknowns(dynamics.pack(starts[0]))), dynamics.free
     lower, upper = np.full(size, -np.inf), np.full(size, np.inf)
     lower[: free.sum()], upper[: free.sum()] = dynamics.lower[free], dynamics.upper[free]
-    solve = partial(best_of, problem, max_iterations=max_iterations, tolerance=1e-9)
+    # A step matters while it moves the values by a hundredth of their standard errors.
+    tolerance = max(1e-4 / problem.n_counted, 1e-8)
+    solve = partial(best_of, problem, max_iterations=max_iterations, tolerance=tolerance)
     solution = solve(list(levelled(starts)), bounds=(lower, upper))
     if dynamics.form.n_zeros and free[:, -1].any() and np.isfinite(solution.cost):
         mirrored = dynamics.mirrored(dynamics.values(problem.parameters(solution.x)))

@@ -19,7 +19,7 @@ from sysid_nn.linear.covariance import covariance_at
 from sysid_nn.linear.forms import Form
 from sysid_nn.linear.model import at_equilibrium
 from sysid_nn.linear.path_dynamics import PathDynamics
-from sysid_nn.linear.path_search import PathFit, fit_promptest
+from sysid_nn.linear.path_search import PathFit, search_paths
 from sysid_nn.linear.pem import training_of
 
 Bounds: TypeAlias = Mapping[str, tuple[Any, Any]]
@@ -58,7 +58,7 @@ def fit_paths(
     for i in range(experiments.n_outputs):
         own = [Segment(u, y[:, [i]]) for u, y in segments]
         at_rest = PathDynamics(form, lower[i], upper[i], signature.dt, offset)
-        fits.append(fit_promptest(at_rest, own, lively and before is None, max_iterations))
+        fits.append(search_paths(at_rest, own, lively and before is None, max_iterations))
     free = lower < upper
     count = int(free.sum()) + offset * len(fits)
     spread = signature.y_scale.spread

@@ -18,6 +18,11 @@ class Rational(NamedTuple):
     denominator: Array
     delay: float
 
+    @property
+    def gain(self) -> float:
+        """The static gain; huge for an integrator."""
+        return float(self.numerator[-1] / (self.denominator[-1] or 1e-17))
+
     def realized(self) -> Realization:
         """Return the part without the delay in observer form, scaled by its own frequency."""
         order = len(self.denominator) - 1
@@ -31,6 +36,18 @@ class Rational(NamedTuple):
         a[:, :1] = -(poles * weights)[:, None]
         b = (top[1:] - top[0] * poles) * weights
         return Realization(a, b[:, None], np.eye(1, order), top[None, :1])
+
+    def held(self, dt: float) -> "Delayed":
+        """Return the path as sampled, for an input that is held. It sees two samples of that."""
+        whole, fraction = divmod(round(self.delay / dt, 12), 1.0)
+        plant = self.realized()
+        late = sampled(plant, (1 - fraction) * dt)
+        a, b, d = late.A, late.B * [1.0, 0.0], plant.D * [1.0, 0.0]
+        if fraction:
+            early = sampled(plant, fraction * dt)
+            a, b[:, 1:], d = late.A @ early.A, late.A @ early.B, d[:, ::-1]
+        lags = np.array([int(whole), int(whole) + (fraction > 0)])
+        return Delayed(Realization(a, b, plant.C, d), np.zeros(2, np.int64), lags)
 
     def with_pade(self, order: int) -> Realization:
         """Return the whole path, with its delay replaced by a Padé approximation."""
@@ -80,20 +97,11 @@ class Delayed(NamedTuple):
 
     @classmethod
     def of(cls, paths: Sequence[Rational], ny: int, dt: float) -> "Delayed":
-        """Sample paths that are ordered as in `joined`. Each sees two samples of its input."""
-        parts, lags, nu = [], [], len(paths) // ny
-        for path in paths:
-            whole, fraction = divmod(round(path.delay / dt, 12), 1.0)
-            plant = path.realized()
-            late = sampled(plant, (1 - fraction) * dt)
-            a, b, d = late.A, np.hstack([late.B, 0 * late.B]), plant.D * [1.0, 0.0]
-            if fraction:
-                early = sampled(plant, fraction * dt)
-                a, b, d = late.A @ early.A, np.hstack([late.B, late.A @ early.B]), d[:, ::-1]
-            parts.append(Realization(a, b, plant.C, d))
-            lags += [int(whole), int(whole) + (fraction > 0)]
-        core = side_by_side(parts, np.repeat(np.arange(ny), nu).tolist(), ny)
-        return cls(core, np.repeat(np.tile(np.arange(nu), ny), 2), np.array(lags))
+        """Sample paths that are ordered as in `joined`."""
+        parts, nu = [path.held(dt) for path in paths], len(paths) // ny
+        core = side_by_side([p.core for p in parts], np.repeat(np.arange(ny), nu).tolist(), ny)
+        lags = np.concatenate([part.lags for part in parts])
+        return cls(core, np.repeat(np.tile(np.arange(nu), ny), 2), lags)
 
     @property
     def n_free_states(self) -> int:

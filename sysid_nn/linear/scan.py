@@ -13,7 +13,7 @@ from sysid_nn.arrays import Array, bridged
 from sysid_nn.data.experiments import Segment
 from sysid_nn.linear.filtering import with_roots
 from sysid_nn.linear.forms import Form
-from sysid_nn.linear.sampling import Delayed, Rational
+from sysid_nn.linear.sampling import Rational
 from sysid_nn.linear.steiglitz import steiglitz_mcbride
 
 _STARTS = 4
@@ -47,7 +47,7 @@ def scan(
 
 
 def _response(path: Rational, u: Array, dt: float) -> Array:
-    system = Delayed.of([path], 1, dt)
+    system = path.held(dt)
     return system.trace(np.zeros(0), np.zeros(system.n_free_states), u).outputs[:, 0]
 
 
