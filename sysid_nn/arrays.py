@@ -1,5 +1,6 @@
 """Array types, and the conversion of what users pass into them."""
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -51,6 +52,24 @@ def stretches(mask: Mask) -> list[slice]:
     """
     edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
     return [slice(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
+
+
+def rows_between(lengths: Sequence[int], start: int, stop: int) -> list[slice]:
+    """Return each part's rows from `start` to `stop` of parts that are laid end to end.
+
+    >>> rows_between([3, 3, 3], 1, 5)
+    [slice(1, 3, None), slice(0, 2, None), slice(0, 0, None)]
+    """
+    ends = np.clip(np.subtract.outer([start, stop], np.cumsum([0, *lengths[:-1]])), 0, lengths)
+    return [slice(*pair) for pair in ends.T.tolist()]
+
+
+def spread_out(lengths: Sequence[int], count: int, total: int) -> list[list[slice]]:
+    """Return each part's share of `count` evenly spread stretches, of `total` rows in all."""
+    size = total // count
+    firsts = np.linspace(0, sum(lengths) - size, count).astype(int).tolist()
+    by_part = zip(*(rows_between(lengths, first, first + size) for first in firsts), strict=True)
+    return [[rows for rows in own if rows.stop > rows.start] for own in by_part]
 
 
 def bridged(table: Array) -> Array:

@@ -2,20 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import wraps
-from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from sysid_nn.arrays import Array, Mask
-from sysid_nn.data.experiments import as_records
 from sysid_nn.data.faults import from_running_median, spikes, usual_size
 from sysid_nn.data.record import Data
-from sysid_nn.errors import one_of
 from sysid_nn.model import Model
 
-Loss: TypeAlias = Literal["squared", "robust"]
-Arguments = ParamSpec("Arguments")
 Fitted = TypeVar("Fitted", bound=Model)
 
 _MOST_FITS = 5
@@ -27,33 +22,11 @@ _SUSPECT, _WILD = 5.0, 12.0
 _NEGLIGIBLE = 1e-3
 
 
-def with_loss(estimate: Callable[Arguments, Fitted]) -> Callable[Arguments, Fitted]:
-    """Give meaning to the keyword `loss` of `estimate(data, ..., loss="squared")`.
+def fit_robustly(fit: Callable[[list[Data]], Fitted], records: list[Data]) -> Fitted:
+    """Minimise the sum of `min(e², c²)`, with c taken from the residuals e.
 
-    The estimator declares the keyword and ignores it. Under "robust" the cost is the sum of
-    `min(e², c²)`, with c taken from the residuals e. It is minimised by refitting without the
-    samples beyond c until they stay the same; `training.outliers` counts them.
+    It refits without the samples beyond c, `training.outliers`, until they stay the same.
     """
-
-    @wraps(estimate)
-    def estimate_with_loss(*arguments: Any, **options: Any) -> Fitted:
-        loss = options.pop("loss", "squared")
-        one_of("loss", loss, ("squared", "robust"))
-        if loss == "squared" or not (arguments or "data" in options):
-            return estimate(*arguments, **options)
-        data = arguments[0] if arguments else options.pop("data")
-        fit: Callable[..., Fitted] = estimate
-        return _fit_robustly(
-            lambda kept: fit(
-                kept[0] if isinstance(data, Data) else kept, *arguments[1:], **options
-            ),
-            as_records(data),
-        )
-
-    return estimate_with_loss
-
-
-def _fit_robustly(fit: Callable[[list[Data]], Fitted], records: list[Data]) -> Fitted:
     aside = [_screened(record) for record in records]
     for remaining in reversed(range(_MOST_FITS)):
         kept = [r.replace(y=np.where(m, np.nan, r.y)) for r, m in zip(records, aside, strict=True)]

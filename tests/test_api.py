@@ -46,3 +46,29 @@ def test_nets_estimators_share_their_training_options():
 @pytest.mark.parametrize("name", sn.__all__)
 def test_every_public_name_is_documented(name):
     assert inspect.getdoc(getattr(sn, name))
+
+
+@pytest.mark.parametrize("name", [name for name, orders in ORDERS.items() if len(orders) > 1])
+def test_orders_in_one_list_are_refused_with_the_call_to_write(name):
+    orders = list(ORDERS[name])
+    with pytest.raises(sn.SettingError, match=rf"Write {name}\(data, {str(orders)[1:-1]}\)"):
+        getattr(sn, name)(plants.linear([0, 0.3], [1, -0.7]), orders)
+
+
+@pytest.mark.parametrize("name", ORDERS)
+def test_one_signal_in_two_units_is_refused_as_two_inputs(name):
+    data = plants.linear([0, 0.3], [1, -0.7])
+    twice = data.replace(u=np.hstack([data.u, 32 + 1.8 * data.u]), inputs=["°C", "°F"])
+    with pytest.raises(sn.DataError, match="'°F' follows exactly from '°C'"):
+        getattr(sn, name)(twice, *ORDERS[name])
+
+
+def test_inspect_names_an_input_that_is_the_sum_of_others_in_each_experiment():
+    a, b, c = np.random.default_rng(0).normal(size=(3, 200))
+    summed, apart = (
+        sn.Data(u=np.column_stack([a, c, b, a + b + own * c**2]), y=c, inputs=list("acbs"))
+        for own in (0, 1e-3)
+    )
+    first, second = sn.inspect([summed, apart])
+    assert first.findings[0].startswith("'s' follows exactly from 'a', 'b',")
+    assert not second.findings

@@ -56,3 +56,14 @@ def test_a_second_process_compiles_nothing(log):
 def test_help_loads_no_numerical_library():
     script = "import sys, sysid_nn.cli.main; print({'numpy', 'numba', 'pandas'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_simulate_keeps_time_stamps_and_takes_its_files_in_either_order(order, tmp_path, capsys):
+    stamps = [f"2024-03-01 23:59:{58 + k / 2:06.3f}" for k in range(4)]
+    (tmp_path / "log.csv").write_text("when,valve\n" + "".join(f"{s},1\n" for s in stamps))
+    sn.save(sn.idpoly(B=[0, 2], dt=0.5), tmp_path / "model.json")
+    files = [str(tmp_path / "log.csv"), str(tmp_path / "model.json")][::order]
+    assert main(["simulate", *files, "-u", "valve"]) == 0
+    rows = capsys.readouterr().out.splitlines()[1:]
+    assert rows == [f"{stamp},{y}" for stamp, y in zip(stamps, [0, 2, 2, 2], strict=True)]

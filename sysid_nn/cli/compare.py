@@ -11,8 +11,7 @@ from sysid_nn.cli import options
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
     parser.epilog = "Without -u and -y, the columns are those that the first model names."
-    parser.add_argument("file", type=Path, metavar="FILE", help="the log")
-    parser.add_argument("models", type=Path, nargs="+", metavar="MODEL", help="a saved model")
+    options.add_log_and_models(parser, "+")
     options.add_columns(parser)
     parser.add_argument(
         "--horizon", type=int, metavar="K", help="predict K steps ahead (default: free run)"
@@ -34,8 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Run the command."""
+    models = options.load_models(arguments)
     options.check_writable(arguments, arguments.plot, arguments.report)
-    models = {str(path): options.load_model(path) for path in arguments.models}
     data = options.read_for(next(iter(models.values())), arguments, outputs=True)
     result = sn.compare(data, models, arguments.horizon, arguments.warmup)
     print(json.dumps(options.scores(result), indent=1) if arguments.json else result)

@@ -70,13 +70,27 @@ def read_for(model: "Model", arguments: argparse.Namespace, outputs: bool) -> "D
     return data
 
 
-def load_model(path: Path) -> "Model":
-    """Open a saved dynamic model."""
-    if path.suffix.lower() in (".csv", ".txt", ".xlsx", ".mat"):
-        raise SettingError(f"{path} stands where a saved model belongs. See --help for the order.")
-    if not isinstance(model := sn.load(path), sn.Model):
-        raise SettingError(f"{path} holds no dynamic model. Give one that an estimator returned.")
-    return model
+def add_log_and_models(parser: argparse.ArgumentParser, count: int | str) -> None:
+    """Add the arguments FILE and MODEL."""
+    parser.add_argument("file", type=Path, metavar="FILE", help="the log")
+    parser.add_argument(
+        "models",
+        type=Path,
+        nargs=count,
+        metavar="MODEL",
+        help="a saved model; one named *.json may also stand before the log",
+    )
+
+
+def load_models(arguments: argparse.Namespace) -> dict[str, "Model"]:
+    """Put the log and the models in their places among the arguments, and open the models."""
+    paths = [arguments.file, *arguments.models]
+    arguments.file, *arguments.models = sorted(paths, key=lambda p: p.suffix.lower() == ".json")
+    models = {str(path): sn.load(path) for path in arguments.models}
+    for path, model in models.items():
+        if not isinstance(model, sn.Model):
+            raise SettingError(f"{path} holds no dynamic model. Give one from an estimator.")
+    return models
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -109,8 +123,9 @@ def add_force(parser: argparse.ArgumentParser) -> None:
 
 
 def check_writable(arguments: argparse.Namespace, *paths: Path | None) -> None:
-    """Refuse, before any work is done, to replace a file unasked, or ever to replace the log."""
-    logs = [getattr(arguments, name, None) for name in ("file", "validation", "model")]
+    """Refuse, before any work is done, to replace a file unasked, or ever one that is read."""
+    given = vars(arguments)
+    logs = [arguments.file, given.get("validation"), *given.get("models", ())]
     for path in filter(None, paths):
         if path.exists() and any(log and log.exists() and path.samefile(log) for log in logs):
             raise SettingError(f"{path} is being read. Choose another name.")

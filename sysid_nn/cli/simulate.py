@@ -4,9 +4,13 @@ import argparse
 import json
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sysid_nn.cli import options
 from sysid_nn.files import write_text
+
+if TYPE_CHECKING:
+    from sysid_nn.data.record import Data
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,8 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "Without -u, the columns are those that the model names. It starts at rest, unless -y or "
         "--warmup lets it read measured outputs. If it diverges, the exit status is 1."
     )
-    parser.add_argument("model", type=Path, metavar="MODEL", help="a saved model")
-    parser.add_argument("file", type=Path, metavar="FILE", help="the log with the inputs")
+    options.add_log_and_models(parser, 1)
     options.add_columns(parser)
     options.add_warmup(parser, "from all, if -y is given")
     parser.add_argument(
@@ -30,8 +33,8 @@ def run(arguments: argparse.Namespace) -> int:
     """Run the command."""
     import pandas as pd
 
+    (model,) = options.load_models(arguments).values()
     options.check_writable(arguments, arguments.out)
-    model = options.load_model(arguments.model)
     data = options.read_for(model, arguments, outputs=bool(arguments.warmup))
     outputs, diverged_at = model.respond(data, None, arguments.warmup)
     table = pd.DataFrame(outputs, columns=list(model.outputs))
@@ -40,9 +43,9 @@ def run(arguments: argparse.Namespace) -> int:
             name: json.loads(column.to_json(orient="records", double_precision=15))
             for name, column in table.items()
         }
-        text = json.dumps({"time": data.time.tolist(), "outputs": columns}) + "\n"
+        text = json.dumps({"time": _times(data), "outputs": columns}) + "\n"
     else:
-        table.insert(0, "time", data.time, allow_duplicates=True)
+        table.insert(0, "time", _times(data), allow_duplicates=True)
         header = [_as_text(name) for name in table.columns]
         text = table.to_csv(index=False, header=header, float_format="%.12g", lineterminator="\n")
     if arguments.out:
@@ -52,6 +55,18 @@ def run(arguments: argparse.Namespace) -> int:
     if diverged_at is not None:
         print(f"sysid-nn: the model diverged at sample {diverged_at}.", file=sys.stderr)
     return int(diverged_at is not None)
+
+
+def _times(data: "Data") -> list[float] | list[str]:
+    """Return the time of each sample; as a date and time, if the log gives those."""
+    import pandas as pd
+
+    from sysid_nn.data.reading.grid import was_retimed
+
+    if data.origin is None or was_retimed(data.notes):
+        return data.time.tolist()
+    stamps = pd.Timestamp(data.origin) + pd.to_timedelta(data.time, "s").round("us")
+    return stamps.astype(str).tolist()
 
 
 def _as_text(name: str) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 
 from sysid_nn.arrays import Array, complete_rows, stretches
 from sysid_nn.data.channels import Channels
+from sysid_nn.data.copies import copied_columns, copy_sentence
 from sysid_nn.data.record import Data
 from sysid_nn.errors import DataError
 from sysid_nn.immutable import Immutable
@@ -101,6 +102,11 @@ class Experiments(NamedTuple):
         _check_varies(inputs, first.inputs, "input")
         _check_varies(outputs, first.outputs, "output")
         u_scale, y_scale = Scale.of(inputs, centred), Scale.of(outputs, centred)
+        for copy, sources in copied_columns(np.concatenate(inputs)).items():
+            raise DataError(
+                f"The input {copy_sentence(first.inputs, copy, sources)}, so the data cannot tell "
+                "their effects apart. Leave it out, or use a record in which they move separately."
+            )
         return cls(
             Signature(first.input_channels, first.output_channels, first.dt, u_scale, y_scale),
             [Segment(u_scale.apply(u), y_scale.apply(y)) for u, y in segments],

@@ -1,16 +1,17 @@
 """`inspect`: a log as it was understood, and what in it would harm a fit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 import pandas as pd
 
 from sysid_nn.arrays import Array, Mask, stretches
 from sysid_nn.data import faults
+from sysid_nn.data.copies import copied_columns, copy_sentence
 from sysid_nn.data.excitation import excitation_order
-from sysid_nn.data.experiments import Segment, unbroken
+from sysid_nn.data.experiments import Records, Segment, as_records, unbroken
 from sysid_nn.data.read import Columns
 from sysid_nn.data.reading.clock import find_clock
 from sysid_nn.data.reading.log import Log, Pick, as_choices, make_log, open_table, own_picks, pick
@@ -66,22 +67,36 @@ class Inspection:
         return "\n".join([self.summary, *notes, "", table, "", *verdict])
 
 
+@overload
 def inspect(
     source: Data | FilePath | pd.DataFrame,
+    inputs: Columns = ...,
+    outputs: Columns = ...,
+    time: Any = ...,
+    dt: float | None = ...,
+    **options: Any,
+) -> Inspection: ...
+@overload
+def inspect(source: list[Data]) -> list[Inspection]: ...
+def inspect(
+    source: Records | FilePath | pd.DataFrame,
     inputs: Columns = None,
     outputs: Columns = None,
     time: Any = None,
     dt: float | None = None,
     **options: Any,
-) -> Inspection:
+) -> Inspection | list[Inspection]:
     """Check a record, or a log with the arguments of `read`; without columns, all are checked.
 
     It looks for missing samples, spikes, clipped and frozen stretches, constant channels, inputs
-    that excite too little, and a clock among the channels.
+    that excite too little or copy each other, and a clock among the channels. A list of records
+    gives a list of inspections.
 
     >>> inspect(Data(u=np.ones(50), y=np.sin(np.arange(50)), inputs="valve")).findings
     ("'valve' is constant at 1, so it cannot be used in a fit.",)
     """
+    if isinstance(source, Sequence) and not isinstance(source, str):
+        return [inspect(r, inputs, outputs, time, dt, **options) for r in as_records(source)]
     if isinstance(source, Data):
         if options or any(given is not None for given in (inputs, outputs, time, dt)):
             raise SettingError(
@@ -105,6 +120,10 @@ def inspect(
     for name, signal in _signals(data).items():
         marks[name] = _marks(signal, name in data.inputs)
         findings += _findings(data, name, signal, marks[name], name in clocks)
+    findings += [
+        f"{copy_sentence(data.inputs, *copy)}, so no fit can tell them apart; leave it out."
+        for copy in copied_columns(data.u).items()
+    ]
     return Inspection(data, pd.DataFrame(rows), summary + ".", tuple(findings), marks)
 
 

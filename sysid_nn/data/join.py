@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from sysid_nn.data.experiments import as_records
-from sysid_nn.data.reading.grid import RETIMED, most_rows, resampled
+from sysid_nn.data.reading.grid import most_rows, resampled, was_retimed
 from sysid_nn.data.record import Data
 from sysid_nn.errors import DataError, positive_number
 
@@ -69,7 +69,7 @@ def join(*records: Data | Sequence[Data], dt: float | None = None) -> Data:
 
 def _starts(parts: list[Data]) -> list[float]:
     """Return each record's first time on the clock of the first record."""
-    if any(note.endswith(RETIMED) for part in parts for note in part.notes):
+    if any(was_retimed(part.notes) for part in parts):
         raise DataError(
             "A record's clock restarted or had a gap cut short, so its times are not the log's. "
             "Split that file at the break, and join each part."

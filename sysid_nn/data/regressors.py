@@ -38,14 +38,6 @@ def order_matrix(name: str, orders: Any, n_rows: int, n_columns: int) -> Indices
     return np.broadcast_to(given.astype(np.int64), (n_rows, n_columns)).copy()
 
 
-def check_not_packed(estimator: str, first: Any, lengths: tuple[int, ...]) -> None:
-    """Refuse all orders in one list, as MATLAB takes them, with the call to write instead."""
-    given = np.array(first, dtype=object)
-    if given.ndim == 1 and len(given) in lengths:
-        call = f"{estimator}(data, {', '.join(map(str, given))})"
-        raise SettingError(f"The orders are separate arguments, not one list. Write {call}.")
-
-
 class Taps(NamedTuple):
     """Regressors as (channel, lag) pairs; the channels are the outputs, then the inputs.
 

@@ -8,23 +8,21 @@ from sysid_nn import formatting
 from sysid_nn.arrays import Array, bridged
 from sysid_nn.data.excitation import check_informative
 from sysid_nn.data.experiments import Experiments, Records, Segment
-from sysid_nn.data.regressors import Orders, Regressors, check_not_packed, order_matrix
+from sysid_nn.data.regressors import Orders, Regressors, order_matrix
 from sysid_nn.errors import SettingError
+from sysid_nn.estimator import Loss, estimator
 from sysid_nn.linear.filtering import delayed_columns, filtered, reflected_inside
 from sysid_nn.linear.lagged import Lagged, affordable_depth
 from sysid_nn.linear.oe import checked_paths, path_starts
 from sysid_nn.linear.pem import fit_polynomials, posed
 from sysid_nn.linear.polynomial import PolynomialModel
 from sysid_nn.linear.predictor import Predictor
-from sysid_nn.robust import Loss, with_loss
-from sysid_nn.threads import single_threaded_blas
 
 _LONG_ARX = 30
 _NO_INPUT = np.zeros(0, dtype=np.int64)
 
 
-@with_loss
-@single_threaded_blas()
+@estimator
 def armax(
     data: Records,
     na: Orders,
@@ -47,8 +45,6 @@ def armax(
     """
     experiments = Experiments.of(data, centred=offset)
     signature, ny, nu = experiments.signature, experiments.n_outputs, experiments.n_inputs
-    if nb is None and nc is None:
-        check_not_packed("armax", na, (3, 4))
     if nc is None or (nb is None and nu):
         raise SettingError("An order is missing. Call armax(data, na, nb, nc), or name the orders.")
     a, c = order_matrix("na", na, ny, ny), order_matrix("nc", nc, 1, ny)
@@ -63,8 +59,7 @@ def armax(
     return fit_polynomials(experiments, predictors, _armax_starts, structure, max_iterations)
 
 
-@with_loss
-@single_threaded_blas()
+@estimator
 def bj(
     data: Records,
     nb: Orders,

@@ -8,18 +8,16 @@ from scipy.linalg import block_diag
 from sysid_nn.arrays import Array, triangle
 from sysid_nn.data.excitation import check_informative
 from sysid_nn.data.experiments import Experiments, Records, Segment
-from sysid_nn.data.regressors import Lags, Orders, Regressors, Taps, check_not_packed
+from sysid_nn.data.regressors import Lags, Orders, Regressors, Taps
 from sysid_nn.errors import DataError
+from sysid_nn.estimator import Loss, estimator
 from sysid_nn.linear.covariance import inverse
 from sysid_nn.linear.model import at_equilibrium
 from sysid_nn.linear.polynomial import PolynomialModel
-from sysid_nn.robust import Loss, with_loss
-from sysid_nn.threads import single_threaded_blas
 from sysid_nn.training import Training
 
 
-@with_loss
-@single_threaded_blas()
+@estimator
 def arx(
     data: Records,
     na: Orders | None = None,
@@ -43,8 +41,6 @@ def arx(
     """
     experiments = Experiments.of(data, centred=offset)
     signature, segments, ny = experiments.signature, experiments.segments, experiments.n_outputs
-    if nb is None and input_lags is None and experiments.n_inputs:
-        check_not_packed("arx", na, (2, 3))
     regressors = Regressors(na, nb, nk, output_lags=output_lags, input_lags=input_lags)
     taps = regressors.taps(signature.inputs, signature.outputs)
     check_informative(experiments, taps)

@@ -12,12 +12,11 @@ from sysid_nn.data.excitation import check_informative
 from sysid_nn.data.experiments import Experiments, Records, Segment
 from sysid_nn.data.regressors import Regressors
 from sysid_nn.errors import DataError, SettingError, one_of, whole_number
+from sysid_nn.estimator import Loss, estimator
 from sysid_nn.gp.decaying import FAMILIES
 from sysid_nn.linear.fir import FIRModel
 from sysid_nn.linear.fir_fit import Fitted, OutputFit
 from sysid_nn.linear.fir_products import Strip
-from sysid_nn.robust import Loss, with_loss
-from sysid_nn.threads import single_threaded_blas
 from sysid_nn.training import Training
 
 _MOST_COEFFICIENTS = 5000
@@ -29,8 +28,7 @@ _USUAL_PER_OUTPUT, _USUAL_IN_ALL = 800, 2000
 _LEAST_EXCITED = 3
 
 
-@with_loss
-@single_threaded_blas()
+@estimator
 def impulseest(
     data: Records,
     length: int | None = None,

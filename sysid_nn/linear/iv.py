@@ -11,20 +11,18 @@ from sysid_nn.data.excitation import check_informative
 from sysid_nn.data.experiments import Experiments, Records, Segment
 from sysid_nn.data.regressors import Orders, Regressors, Taps
 from sysid_nn.errors import DataError, SettingError
+from sysid_nn.estimator import Loss, estimator
 from sysid_nn.linear.arx import numbered_polynomials, one_step_fit, polynomials_of
 from sysid_nn.linear.covariance import inverse, whitener
 from sysid_nn.linear.model import at_equilibrium
 from sysid_nn.linear.pem import padded
 from sysid_nn.linear.polynomial import PolynomialModel, plant_of
-from sysid_nn.robust import Loss, with_loss
-from sysid_nn.threads import single_threaded_blas
 from sysid_nn.training import Training
 
 _ROUNDS = 5
 
 
-@with_loss
-@single_threaded_blas()
+@estimator
 def iv(
     data: Records,
     na: Orders,

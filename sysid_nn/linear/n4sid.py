@@ -12,13 +12,12 @@ from sysid_nn.data.excitation import check_informative
 from sysid_nn.data.experiments import Experiments, Records, Segment
 from sysid_nn.data.regressors import Regressors
 from sysid_nn.errors import DataError, SettingError, one_of, whole_number
+from sysid_nn.estimator import Loss, estimator
 from sysid_nn.linear.lagged import Lagged, affordable_depth
 from sysid_nn.linear.parts import liveliest
 from sysid_nn.linear.realization import Realization
 from sysid_nn.linear.statespace import StateSpaceModel
 from sysid_nn.linear.subspace import Subspace, calmed, with_stable_predictor
-from sysid_nn.robust import Loss, with_loss
-from sysid_nn.threads import single_threaded_blas
 from sysid_nn.training import Training
 
 _LONGEST_HORIZON = 50
@@ -52,8 +51,7 @@ class Search(NamedTuple):
     least_misfit: Array
 
 
-@with_loss
-@single_threaded_blas()
+@estimator
 def n4sid(
     data: Records,
     order: int | None = None,

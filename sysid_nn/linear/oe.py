@@ -10,17 +10,15 @@ from sysid_nn.data.excitation import check_informative
 from sysid_nn.data.experiments import Experiments, Records, Segment
 from sysid_nn.data.regressors import Orders, Regressors, order_matrix
 from sysid_nn.errors import DataError, SettingError
+from sysid_nn.estimator import Loss, estimator
 from sysid_nn.linear.filtering import with_roots
 from sysid_nn.linear.pem import fit_polynomials
 from sysid_nn.linear.polynomial import PolynomialModel
 from sysid_nn.linear.predictor import Predictor
 from sysid_nn.linear.steiglitz import steiglitz_mcbride
-from sysid_nn.robust import Loss, with_loss
-from sysid_nn.threads import single_threaded_blas
 
 
-@with_loss
-@single_threaded_blas()
+@estimator
 def oe(
     data: Records,
     nb: Orders,

@@ -129,7 +129,7 @@ class PathDynamics:
         slopes = np.zeros((len(x), len(u)))
         for k, step in enumerate(_STEP * np.maximum(np.abs(x), typical)):
             moved_constant, moved = self._unpacked(x + step * np.eye(1, len(x), k)[0])
-            change = moved_constant - constant
+            change: Array | float = moved_constant - constant
             for j in np.flatnonzero((moved != rows).any(axis=1)):
                 change = change + self._share(moved[j], u[:, j]) - shares[j]
             slopes[k, self.skipped :] = change / step

@@ -7,15 +7,13 @@ import numpy as np
 
 from sysid_nn.data.experiments import Records
 from sysid_nn.errors import SettingError
+from sysid_nn.estimator import Loss, estimator
 from sysid_nn.linear.continuous import ProcessModel
 from sysid_nn.linear.forms import Process
 from sysid_nn.linear.paths import Bounds, checked_bounds, fit_paths
-from sysid_nn.robust import Loss, with_loss
-from sysid_nn.threads import single_threaded_blas
 
 
-@with_loss
-@single_threaded_blas()
+@estimator
 def procest(
     data: Records,
     structure: str = "P1D",

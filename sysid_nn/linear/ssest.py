@@ -12,6 +12,7 @@ from sysid_nn.engine.dynamics import Run
 from sysid_nn.engine.error import OutputError
 from sysid_nn.engine.fading import best_of, fit_fading, memory
 from sysid_nn.errors import DataError, one_of, whole_number
+from sysid_nn.estimator import Loss, estimator
 from sysid_nn.linear.covariance import covariance_at
 from sysid_nn.linear.innovations import Innovations, table_of
 from sysid_nn.linear.n4sid import Candidate, Search, n_parameters, search, with_constant
@@ -22,8 +23,6 @@ from sysid_nn.linear.statespace import StateSpaceModel
 from sysid_nn.linear.subspace import calmed, with_stable_predictor
 from sysid_nn.metrics import correlation_time
 from sysid_nn.optimize.minimize import Solution, minimize
-from sysid_nn.robust import Loss, with_loss
-from sysid_nn.threads import single_threaded_blas
 
 _TOLERANCE = 1e-6
 # In units of chi-squared.
@@ -57,8 +56,7 @@ class _Fit(NamedTuple):
         return self.problem.n_counted * float(np.log(self.solution.cost + 1e-300))
 
 
-@with_loss
-@single_threaded_blas()
+@estimator
 def ssest(
     data: Records,
     order: int | None = None,

@@ -4,15 +4,13 @@ from typing import Any
 
 from sysid_nn.data.experiments import Records
 from sysid_nn.errors import whole_number
+from sysid_nn.estimator import Loss, estimator
 from sysid_nn.linear.continuous import TransferFunctionModel
 from sysid_nn.linear.forms import Coefficients
 from sysid_nn.linear.paths import Bounds, checked_bounds, fit_paths
-from sysid_nn.robust import Loss, with_loss
-from sysid_nn.threads import single_threaded_blas
 
 
-@with_loss
-@single_threaded_blas()
+@estimator
 def tfest(
     data: Records,
     poles: int,

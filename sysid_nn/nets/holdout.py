@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sysid_nn.arrays import Array
+from sysid_nn.arrays import Array, spread_out
 from sysid_nn.engine.dynamics import Run
 from sysid_nn.engine.error import OutputError
 from sysid_nn.nets.candidate import Wired
@@ -44,14 +44,4 @@ def early_part(wired: Wired) -> Wired:
     lengths = [len(run.u) for run in wired.runs]
     if sum(lengths) <= _EARLY_SAMPLES:
         return wired
-    size = _EARLY_SAMPLES // 3
-    firsts = np.linspace(0, sum(lengths) - size, 3).astype(int)
-    spans = [
-        [
-            slice(max(first - at, 0), first - at + size)
-            for first in firsts
-            if at - size < first < at + length
-        ]
-        for at, length in zip(np.cumsum([0, *lengths]), lengths, strict=False)
-    ]
-    return wired.cut(spans)
+    return wired.cut(spread_out(lengths, 3, _EARLY_SAMPLES))

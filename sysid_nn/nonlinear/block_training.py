@@ -28,27 +28,25 @@ def scaled_numerators(model: PolynomialModel) -> Array:
 
 def fit_blocks(
     experiments: Experiments,
-    linear_rows: Callable[[np.random.Generator], Sequence[Graph]],
+    best_row: Graph,
+    other_rows: Callable[[np.random.Generator], Sequence[Graph]],
     nets: Mapping[int, Net],
     settings: Settings,
     test: Records | None,
     structure: str,
     labels: Sequence[str],
 ) -> BlockModel:
-    """Train from rows of linear blocks, with `nets` put into the stages at those positions.
-
-    The first row that `linear_rows` gives must always be the best linear model.
-    """
+    """Train from rows of linear blocks, with `nets` put into the stages at those positions."""
     for net in nets.values():
         check_net(net, 1, 1)
 
     def wired(graph: Graph) -> Wired:
         return _levelled(Wired(graph, resting_runs(graph, experiments.segments)))
 
-    linear = wired(linear_rows(np.random.default_rng(settings.seed))[0])
+    linear = wired(best_row)
 
     def begin(rng: np.random.Generator) -> list[Candidate]:
-        rows = [linear, *map(wired, linear_rows(rng)[1:])]
+        rows = [linear, *map(wired, other_rows(rng))]
         return [_with_nets(row, nets, rng) for row in rows]
 
     silent = bool(nets) and not any(net.replaces_linear_term for net in nets.values())

@@ -1,14 +1,14 @@
 """The NARX model whose nonlinearity is a Gaussian process, and its band."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
 from sysid_nn.arrays import Array
-from sysid_nn.data.experiments import as_records, matched, unbroken
+from sysid_nn.data.experiments import Records, as_records, matched, unbroken
 from sysid_nn.data.record import Data
-from sysid_nn.errors import DataError
 from sysid_nn.nets.gp import GP
 from sysid_nn.nets.gp_expansion import KernelExpansion
 from sysid_nn.nets.gp_function import GPFunction
@@ -95,14 +95,18 @@ class GPNarxModel(NarxModel, kw_only=True):
             "heights": [posterior.weights for posterior in self.function.posteriors],
         }
 
+    @overload
+    def band(self, data: Data, warmup: int | None = ...) -> Band: ...
+    @overload
+    def band(self, data: Sequence[Data], warmup: int | None = ...) -> list[Band]: ...
     @single_threaded_blas()
-    def band(self, data: Data, warmup: int | None = None) -> Band:
+    def band(self, data: Records, warmup: int | None = None) -> Band | list[Band]:
         """Return `simulate(data, warmup)` with the uncertainty of the function and the noise.
 
-        That of the initial state is left out.
+        That of the initial state is left out. A list of records gives a list of bands.
         """
-        if len(as_records(data)) > 1 or not isinstance(data, Data):
-            raise DataError("A band is for one record. Call band for each experiment in turn.")
+        if not isinstance(data, Data):
+            return [self.band(record, warmup) for record in as_records(data)]
         signature, graph, system = self.signature, self.graph, self._system(self.dt)
         mean, (u, y) = self.simulate(data, warmup), signature.scaled(data)
         std = np.full(y.shape, np.nan)

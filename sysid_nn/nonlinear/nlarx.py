@@ -13,6 +13,7 @@ from sysid_nn.data.regressors import Lags, Orders, Regressors, Taps
 from sysid_nn.engine.dynamics import Run
 from sysid_nn.engine.graph import Graph, Stage
 from sysid_nn.errors import DataError, SettingError, one_of
+from sysid_nn.estimator import Loss, estimator
 from sysid_nn.nets.candidate import Candidate, Wired, check_net
 from sysid_nn.nets.gp import GP
 from sysid_nn.nets.mlp import Layered
@@ -31,14 +32,11 @@ from sysid_nn.nonlinear.linear_start import linear_starts, measured_runs
 from sysid_nn.nonlinear.model import states_about_rest
 from sysid_nn.nonlinear.narx import NarxModel
 from sysid_nn.optimize.minimize import Method
-from sysid_nn.robust import Loss, with_loss
-from sysid_nn.threads import single_threaded_blas
 
 _MOST_START_ROWS = 20_000
 
 
-@with_loss
-@single_threaded_blas()
+@estimator
 def nlarx(
     data: Records,
     na: Orders | None = None,

@@ -10,6 +10,7 @@ from sysid_nn.data.experiments import Experiments, Records, Segment
 from sysid_nn.data.regressors import Orders, order_matrix
 from sysid_nn.engine.graph import Graph, Stage
 from sysid_nn.errors import SettingError
+from sysid_nn.estimator import Loss, estimator
 from sysid_nn.linear.filtering import filtered
 from sysid_nn.linear.oe import oe
 from sysid_nn.nets.net import Net
@@ -18,14 +19,11 @@ from sysid_nn.nets.task import Penalty, Settings
 from sysid_nn.nonlinear.block_training import fit_blocks, scaled_numerators
 from sysid_nn.nonlinear.blocks import BlockModel, filter_stage, static_stage
 from sysid_nn.optimize.minimize import Method
-from sysid_nn.robust import Loss, with_loss
-from sysid_nn.threads import single_threaded_blas
 
 Nets = Net | None | Sequence[Net | None]
 
 
-@with_loss
-@single_threaded_blas()
+@estimator
 def nlhw(
     data: Records,
     nb: Orders,
@@ -64,16 +62,13 @@ def nlhw(
     )
     if not orders[0].any(axis=1).all():
         raise SettingError("An output has nb = 0 for every input. Raise one, or leave it out.")
-    b = scaled_numerators(best)
+    segments = experiments.segments
+    row = _row(segments, orders, scaled_numerators(best), best.f)
 
-    def rows(rng: np.random.Generator) -> list[Graph]:
-        """Return the best linear model, then ones that forget sooner: a curve can mislead it."""
+    def others(rng: np.random.Generator) -> list[Graph]:
+        """Return linear models that forget sooner: a curve can mislead the best one."""
         poles = [np.full(orders[1].max(), 0.5), rng.uniform(0.2, 0.95, orders[1].max())]
-        others = [
-            _row(experiments.segments, orders, *_with_poles(experiments.segments, orders, p))
-            for p in poles
-        ]
-        return [_row(experiments.segments, orders, b, best.f), *others]
+        return [_row(segments, orders, *_with_poles(segments, orders, p)) for p in poles]
 
     inputs, outputs = signature.inputs.names, signature.outputs.names
     labels = [_label("input", nu > 1, name) for name in inputs]
@@ -86,9 +81,8 @@ def nlhw(
     labels += [_label("output", ny > 1, name) for name in outputs]
     kind = "-".join(["Hammerstein"] * any(before) + ["Wiener"] * any(after)) or "Linear blocks"
     nets = {k: net for k, net in placed if net is not None}
-    return fit_blocks(
-        experiments, rows, nets, settings, test, f"{kind} {formatting.orders(*orders)}", labels
-    )
+    structure = f"{kind} {formatting.orders(*orders)}"
+    return fit_blocks(experiments, row, others, nets, settings, test, structure, labels)
 
 
 def _label(role: str, several: bool, name: str) -> str:

@@ -11,6 +11,7 @@ from sysid_nn.data.regressors import Orders, order_matrix
 from sysid_nn.engine.dynamics import Run
 from sysid_nn.engine.graph import Graph, Stage
 from sysid_nn.errors import DataError, whole_number
+from sysid_nn.estimator import Loss, estimator
 from sysid_nn.linear.realization import Realization
 from sysid_nn.linear.ssest import ssest
 from sysid_nn.nets.candidate import Candidate, Wired, check_net
@@ -28,12 +29,9 @@ from sysid_nn.nonlinear.estimation import (
 from sysid_nn.nonlinear.model import states_about_rest, visited_states
 from sysid_nn.nonlinear.statespace import NeuralStateSpaceModel, state_labels
 from sysid_nn.optimize.minimize import Method
-from sysid_nn.robust import Loss, with_loss
-from sysid_nn.threads import single_threaded_blas
 
 
-@with_loss
-@single_threaded_blas()
+@estimator
 def nlss(
     data: Records,
     order: int,

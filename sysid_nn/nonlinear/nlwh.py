@@ -10,6 +10,7 @@ from sysid_nn.arrays import Array
 from sysid_nn.data.experiments import Experiments, Records
 from sysid_nn.engine.graph import Graph, Stage
 from sysid_nn.errors import whole_number
+from sysid_nn.estimator import Loss, estimator
 from sysid_nn.linear.filtering import filtered
 from sysid_nn.linear.oe import oe
 from sysid_nn.nets.net import Net
@@ -18,8 +19,6 @@ from sysid_nn.nets.task import Penalty, Settings
 from sysid_nn.nonlinear.block_training import fit_blocks, scaled_numerators
 from sysid_nn.nonlinear.blocks import BlockModel, filter_stage, static_stage
 from sysid_nn.optimize.minimize import Method
-from sysid_nn.robust import Loss, with_loss
-from sysid_nn.threads import single_threaded_blas
 
 _MOST_SHARES = 16
 _RIVALS = 4
@@ -33,8 +32,7 @@ class _Split(NamedTuple):
     back: tuple[Array, Array]
 
 
-@with_loss
-@single_threaded_blas()
+@estimator
 def nlwh(
     data: Records,
     front: int,
@@ -73,7 +71,7 @@ def nlwh(
         delayed = np.append(np.zeros(nk), u[:, j])[: len(u)]
         splits = [_normalised(s, delayed) for s in _splits(b[i, j, nk:], best.f[i, j], front, back)]
         ranked.append(sorted(splits, key=lambda split: _misfit(split, delayed, left)))
-    rows = [
+    best_row, *others = [
         _row([path[k % len(path)] for path in ranked], nu, ny, nk)
         for k in range(min(_RIVALS, max(map(len, ranked))))
     ]
@@ -87,7 +85,9 @@ def nlwh(
     labels += ["output" + f" {name}" * several for name in signature.outputs.names]
     nets = dict.fromkeys(range(1, 3 * len(paths), 3), net)
     structure = f"Wiener-Hammerstein [{front} {back} {nk}] {net}"
-    return fit_blocks(experiments, lambda rng: rows, nets, settings, test, structure, labels)
+    return fit_blocks(
+        experiments, best_row, lambda _: others, nets, settings, test, structure, labels
+    )
 
 
 def _splits(numerator: Array, denominator: Array, front: int, back: int) -> Iterator[_Split]:

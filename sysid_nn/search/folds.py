@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sysid_nn.arrays import stretches
+from sysid_nn.arrays import rows_between, spread_out, stretches
 from sysid_nn.data.record import Data
 
 _SET_ASIDE = 0.2
@@ -21,29 +21,25 @@ class Fold(NamedTuple):
     held_out: list[Data]
 
 
-def span(records: Sequence[Data], start: int, stop: int) -> list[Data]:
-    """Return the samples from `start` to `stop` of records that are laid end to end."""
-    firsts = np.cumsum([0, *map(len, records)]).tolist()
-    pieces = (
-        r[max(start - at, 0) : max(stop - at, 0)] for r, at in zip(records, firsts, strict=False)
-    )
-    return [piece for piece in pieces if len(piece)]
-
-
 def set_aside(records: Sequence[Data]) -> tuple[list[Data], list[Data]]:
     """Return all but the last fifth of the samples, and that fifth."""
-    total = sum(map(len, records))
-    cut = round((1 - _SET_ASIDE) * total)
-    return span(records, 0, cut), span(records, cut, total)
+    lengths = list(map(len, records))
+
+    def between(start: int, stop: int) -> list[Data]:
+        pieces = map(Data.__getitem__, records, rows_between(lengths, start, stop))
+        return [piece for piece in pieces if len(piece)]
+
+    cut = round((1 - _SET_ASIDE) * sum(lengths))
+    return between(0, cut), between(cut, sum(lengths))
 
 
 def sample_of(records: Sequence[Data]) -> list[Data]:
     """Return the records, or four evenly spread stretches of long ones."""
-    total, size = sum(map(len, records)), _MOST_SAMPLES // 4
-    if total <= _MOST_SAMPLES:
+    lengths = list(map(len, records))
+    if sum(lengths) <= _MOST_SAMPLES:
         return list(records)
-    firsts = np.linspace(0, total - size, 4).astype(int).tolist()
-    return [piece for first in firsts for piece in span(records, first, first + size)]
+    spans = spread_out(lengths, 4, _MOST_SAMPLES)
+    return [record[rows] for record, own in zip(records, spans, strict=True) for rows in own]
 
 
 def folds_of(records: Sequence[Data], warmup: int, most: int) -> list[Fold]:

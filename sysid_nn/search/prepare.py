@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from sysid_nn.data.channels import quoted
+from sysid_nn.data.copies import copied_columns, copy_sentence
 from sysid_nn.data.experiments import Experiments, matched
 from sysid_nn.data.faults import from_running_median, spikes
 from sysid_nn.data.record import Data
@@ -33,6 +34,9 @@ def prepared(records: Sequence[Data]) -> tuple[list[Data], list[str]]:
     names = np.array(first.inputs, dtype=object)
     if not kept.all():
         notes.append(f"The input {quoted(names[~kept])} never changes, and was left out.")
+    for copy, sources in copied_columns(u).items() if first.input_channels.named else ():
+        notes.append(f"The input {copy_sentence(first.inputs, copy, sources)}, and was left out.")
+        kept[copy] = False
     channels = {"inputs": names[kept].tolist()} if first.input_channels.named else {}
     channels |= {"outputs": list(first.outputs)} if first.output_channels.named else {}
     aligned = [

@@ -26,6 +26,11 @@ class Grid(NamedTuple):
     notes: list[str]
 
 
+def was_retimed(notes: Sequence[str]) -> bool:
+    """Return whether a record's notes say that its times are no longer those of its log."""
+    return any(note.endswith(RETIMED) for note in notes)
+
+
 def most_rows(rows: int) -> int:
     """Return the size of the largest grid that so many logged rows may be put on."""
     return max(_GROWTH * rows, _FREE_ROWS)
