@@ -12,8 +12,8 @@ from scipy.signal import lfilter
 
 import sysid_nn as sn
 from sysid_nn.cli.main import main
-from sysid_nn.search import board, recipe, selection
-from sysid_nn.search.candidates import EFFORTS
+from sysid_nn.search import board, committee, recipe
+from sysid_nn.search.trial import Trial
 
 EST, VAL = sn.datasets.mr_damper()[:1100].split(700)
 FEW = {"effort": "quick", "families": ["nlarx"]}
@@ -48,8 +48,10 @@ def test_validation_outputs_choose_nothing():
     same_winner(sn.identify(EST, VAL.replace(y=VAL.y[::-1]), **QUICK))
 
 
-def test_the_same_winner_on_two_workers():
+def test_the_same_winner_on_two_threads_and_two_processes():
     same_winner(sn.identify(EST, VAL, **FEW, workers=2))
+    with joblib.parallel_config(backend="loky"):
+        same_winner(sn.identify(EST, VAL, **FEW, workers=2))
 
 
 def test_the_same_winner_on_a_dask_cluster():
@@ -74,15 +76,31 @@ def test_without_validation_the_fit_is_from_the_last_fifth_and_the_winner_from_a
     assert not study.table.index.str.startswith(("nlarx", "nlss")).any()
 
 
-def test_an_ensemble_is_tried_and_its_code_rebuilds_it(monkeypatch):
-    monkeypatch.setitem(EFFORTS, "quick", EFFORTS["quick"]._replace(members=2))
-    monkeypatch.setattr(selection, "_LEVEL", 1.0)
-    data = plants.saturating(300, noise=0.1)
-    study = sn.identify(data, data, **QUICK | {"families": ["nlarx", "ensemble"]})
-    assert "ensemble of 2" in study.table.index
+def test_a_record_that_leaves_much_undecided_gets_an_ensemble_which_its_code_rebuilds():
+    data = EST[:200]
+    study = sn.identify(data, VAL, effort="quick", workers=1)
+    assert isinstance(study.best, sn.Ensemble)
     namespace = {"data": data}
     exec(study.code, namespace)
-    assert_array_equal(namespace["model"].simulate(data), study.best.simulate(data))
+    assert_array_equal(namespace["model"].simulate(VAL), study.best.simulate(VAL))
+
+
+def trial(misfit, response):
+    return Trial(sn.idpoly(B=[0, 1]), np.zeros((0, 1)), misfit, np.full((5, 1), response))
+
+
+def test_the_committee_drops_nets_that_stuck_near_the_linear_model_or_stray_on_new_input():
+    good, stuck = [trial(0.1, r) for r in (1.0, 1.02, 9.0, 0.98, -4.0)], trial(0.3, 1.0)
+    assert committee.Committee(linear=0.4, best=0.35).members([stuck, *good]) == [1, 2, 4]
+    assert committee.agree([good[k] for k in (0, 1, 3)])
+    assert not committee.agree(good[:3])
+
+
+def test_spikes_neither_choose_nor_spoil_the_winner():
+    spiky = EST.replace(y=EST.y + 300 * (np.arange(700) % 70 == 35)[:, None])
+    study = sn.identify(spiky, VAL, **QUICK)
+    assert "loss='robust'" in study.code
+    assert study.comparison.fit.iloc[0, 0] > damper_study().comparison.fit.iloc[0, 0] - 2
 
 
 def test_a_linear_plant_gets_a_linear_model_with_its_delay():
@@ -114,11 +132,13 @@ def test_an_unstable_plant_under_feedback_is_ranked_by_prediction():
     assert_allclose(np.abs(study.linear.to_control().poles()).max(), 1.1, atol=0.01)
 
 
-def test_a_time_series_and_an_idle_input():
+def test_a_time_series_and_idle_or_copied_inputs():
     y = lfilter([1], [1, -1.2, 0.5], np.random.default_rng(0).normal(size=500))
     assert sn.identify(sn.Data(y=y), **QUICK).comparison.fit.iloc[0, 0] > 30
     data = plants.linear([0, 1], [1, -0.5])
-    idle = data.replace(u=np.column_stack([np.ones(400), data.u]), inputs=["idle", "valve"])
+    idle = data.replace(
+        u=np.column_stack([np.ones(400), data.u, 100 * data.u]), inputs=["idle", "valve", "%"]
+    )
     assert sn.identify(idle, **QUICK).best.inputs == ("valve",)
 
 

@@ -6,6 +6,7 @@ import plants
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.signal import lfilter
+from scipy.stats import trim_mean
 
 import sysid_nn as sn
 from sysid_nn.nets.candidate import Wired, prior_of
@@ -142,6 +143,17 @@ def test_shooting_finds_a_frequency_that_a_long_free_run_cannot():
     assert minimize(start.problem, start.x, max_iterations=50).cost > 100
     found = shoot(start, prior_of(graph, [None]), 1e-9, 50).graph
     assert_allclose(found.parameters[:2], np.negative(ringing(0.3)[1:]), atol=1e-6)
+
+
+def test_a_trimmed_ensemble_is_not_carried_away_by_one_member():
+    data = plants.linear([0, 1], [1, -0.5], noise=0.5)
+    members = [sn.idpoly(B=[0, gain], F=[1, -0.5]) for gain in (1.2, 50, 0.9, 1.0)]
+    model = sn.ensemble(members, trim=1)
+    runs = [member.simulate(data, warmup=0) for member in members]
+    assert_allclose(model.simulate(data, warmup=0), trim_mean(runs, 0.25))
+    assert_allclose(model.linearize(1.0).to_control().dcgain(), 2.2)
+    with pytest.raises(sn.SettingError, match="leaves none of 4"):
+        sn.ensemble(members, trim=2)
 
 
 def test_an_ensemble_is_the_mean_and_leaves_out_a_member_that_diverges():

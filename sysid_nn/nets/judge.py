@@ -47,7 +47,7 @@ class Judge:
     def decide(self) -> Verdict | None:
         """Return the net to use, or None if the linear model should stay as it is."""
         first, erratic = self._attempt(self._race.draws, 0)
-        if not erratic or (first and self._is_long):
+        if not erratic or (first and self._is_long) or self._race.settings.penalty == "holdout":
             return first
         others = (self._attempt(self._race.draw(), fold)[0] for fold in range(1, _COMMITTEE))
         if self._is_long:

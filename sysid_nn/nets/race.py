@@ -60,9 +60,7 @@ class Race:
         start = Wired(part.graph, problem.runs)
         if candidate.shooting:
             start = shoot(start, candidate.prior, self.first_penalty, settings.max_iterations)
-        penalty = (
-            0.0 if settings.early_stopping and settings.penalty == "auto" else settings.penalty
-        )
+        penalty = 0.0 if settings.early_stopping and settings.holds_out else settings.penalty
         descent = Descent(
             problem,
             candidate.prior,

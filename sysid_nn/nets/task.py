@@ -11,7 +11,7 @@ from sysid_nn.errors import one_of, positive_number, whole_number
 from sysid_nn.nets.candidate import Candidate, Wired
 from sysid_nn.optimize.minimize import Method, method_name
 
-Penalty: TypeAlias = float | Literal["auto", "evidence"]
+Penalty: TypeAlias = float | Literal["auto", "holdout", "evidence"]
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         if isinstance(self.penalty, str):
-            one_of("penalty", self.penalty, ("auto", "evidence"))
+            one_of("penalty", self.penalty, ("auto", "holdout", "evidence"))
         else:
             positive_number("penalty", self.penalty, or_zero=True)
         one_of("early_stopping", self.early_stopping, (False, True))
@@ -35,6 +35,11 @@ class Settings:
         whole_number("starts", self.starts, 1)
         whole_number("max_iterations", self.max_iterations)
         whole_number("seed", self.seed)
+
+    @property
+    def holds_out(self) -> bool:
+        """Whether the penalty is left to held-out data."""
+        return self.penalty in ("auto", "holdout")
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ def _verdict(race: Race) -> Verdict | None:
     enough = can_hold_out(race.draws[0][0].wired.runs)
     if settings.early_stopping and not enough:
         raise DataError("There are too few samples to hold some out. Turn early_stopping off.")
-    if settings.penalty == "auto" and linear is not None and enough and not settings.early_stopping:
+    if settings.holds_out and linear is not None and enough and not settings.early_stopping:
         return Judge(race, linear).decide() if race.noise > 1e-20 else None
     fold = 0 if settings.early_stopping else None
     leaders = [

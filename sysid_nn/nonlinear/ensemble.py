@@ -9,7 +9,7 @@ from scipy.linalg import block_diag
 from sysid_nn.arrays import Array
 from sysid_nn.data.experiments import Records
 from sysid_nn.data.record import Data
-from sysid_nn.errors import SettingError
+from sysid_nn.errors import SettingError, whole_number
 from sysid_nn.export import signal_names
 from sysid_nn.linear.model import LinearModel
 from sysid_nn.linear.statespace import StateSpaceModel
@@ -20,24 +20,29 @@ if TYPE_CHECKING:
 
 
 class Ensemble(Model, kw_only=True):
-    """The mean of its `members`' outputs. One that diverges on a record is left out of it."""
+    """The mean of its `members`' outputs. One that diverges on a record is left out of it.
+
+    So are the `trim` highest and the `trim` lowest values at each sample.
+    """
 
     members: tuple[Model, ...]
+    trim: int = 0
 
     @property
     def name(self) -> str:
         names = {member.name for member in self.members}
-        return f"Mean of {len(self.members)} {'x ' + names.pop() if len(names) == 1 else 'models'}"
+        kinds = f"x {names.pop()}" if len(names) == 1 else "models"
+        return f"{'Trimmed mean' if self.trim else 'Mean'} of {len(self.members)} {kinds}"
 
     @property
     def y0(self) -> Array:
-        return np.mean([member.y0 for member in self.members], axis=0)
+        return trimmed_mean([member.y0 for member in self.members], self.trim)
 
     def respond(
         self, record: Data, horizon: int | None, warmup: int | None, initial: Any = None
     ) -> Response:
         sound, last = self._responses(record, horizon, warmup, initial)
-        return Response(np.mean(sound, axis=0), None) if sound else last
+        return Response(trimmed_mean(sound, self.trim), None) if sound else last
 
     def std(self, data: Records, warmup: int | None = None) -> Array | list[Array]:
         """Return the standard deviation (N, ny) of the members' simulations; a list for a list."""
@@ -68,8 +73,8 @@ class Ensemble(Model, kw_only=True):
 
         return control.nlsys(
             lambda t, x, u, _: np.concatenate([s.dynamics(t, z, v) for s, z, v, _ in parts(x, u)]),
-            lambda t, x, u, _: np.mean(
-                [s.output(t, z, v) + y0 for s, z, v, y0 in parts(x, u)], axis=0
+            lambda t, x, u, _: trimmed_mean(
+                [s.output(t, z, v) + y0 for s, z, v, y0 in parts(x, u)], self.trim
             ),
             states=int(ends[-1]),
             dt=float(self.dt),
@@ -80,7 +85,7 @@ class Ensemble(Model, kw_only=True):
         """Return the mean of the members' linear models at constant inputs `u` (default `u0`)."""
         level = self.u0 if u is None else np.ravel(u).astype(float)
         models = [member.linearize(level) for member in self.members]
-        systems, share = [model.to_control() for model in models], 1 / len(models)
+        systems = [model.to_control() for model in models]
         settled = [
             model.y0
             + (
@@ -90,12 +95,16 @@ class Ensemble(Model, kw_only=True):
             )
             for model, system in zip(models, systems, strict=True)
         ]
+        ranks = np.argsort(np.argsort(settled, axis=0), axis=0)
+        counted = (ranks >= self.trim) & (ranks < len(models) - self.trim)
+        shares = (counted / counted.sum(axis=0))[..., None]
+        kept = [pair for pair in zip(systems, shares, strict=True) if pair[1].any()]
         return StateSpaceModel(
-            signature=self.signature.centred_on(level, np.mean(settled, axis=0)),
-            A=block_diag(*(system.A for system in systems)),
-            B=np.vstack([system.B for system in systems]),
-            C=share * np.hstack([system.C for system in systems]),
-            D=np.mean([system.D for system in systems], axis=0),
+            signature=self.signature.centred_on(level, trimmed_mean(settled, self.trim)),
+            A=block_diag(*(system.A for system, _ in kept)),
+            B=np.vstack([system.B for system, _ in kept]),
+            C=np.hstack([share * system.C for system, share in kept]),
+            D=np.sum([share * system.D for system, share in kept], axis=0),
         )
 
     def _responses(self, *request: Any) -> tuple[list[Array], Response]:
@@ -105,11 +114,26 @@ class Ensemble(Model, kw_only=True):
         return sound, max(responses, key=lambda response: response.diverged_at or 0)
 
     def _describe(self) -> list[str]:
-        return [f"{k}: {member.name}" for k, member in enumerate(self.members, start=1)]
+        lines = [f"{k}: {member.name}" for k, member in enumerate(self.members, start=1)]
+        trimming = f"At each sample the {self.trim} highest and lowest are left out."
+        return lines + [trimming] * bool(self.trim)
 
 
-def ensemble(models: Sequence[Model]) -> Ensemble:
+def trimmed_mean(tables: Sequence[Array], trim: int) -> Array:
+    """Return the mean without each entry's `trim` highest and lowest; at most down to the median.
+
+    >>> trimmed_mean([np.array([1.0]), np.array([2.0]), np.array([90.0])], 1)
+    array([2.])
+    """
+    trim = min(trim, (len(tables) - 1) // 2)
+    return np.mean(np.sort(tables, axis=0)[trim:-trim] if trim else tables, axis=0)
+
+
+def ensemble(models: Sequence[Model], *, trim: int = 0) -> Ensemble:
     """Average models of one plant: several seeds of one structure, or several structures.
+
+    With `trim`, that many of the highest and of the lowest values are left out at each sample, so
+    that a member which strays cannot carry the mean away.
 
     >>> from sysid_nn import datasets, nlarx
     >>> data = datasets.mr_damper()[:500]
@@ -119,6 +143,8 @@ def ensemble(models: Sequence[Model]) -> Ensemble:
     members = tuple(models) if np.iterable(models) else ()
     if not members or not all(isinstance(member, Model) for member in members):
         raise SettingError("Give ensemble a list of fitted models.")
+    if 2 * whole_number("trim", trim) >= len(members):
+        raise SettingError(f"trim={trim} leaves none of {len(members)} model(s). Lower it.")
     first = members[0]
     for member in members:
         if (member.inputs, member.outputs, member.dt) != (
@@ -130,4 +156,4 @@ def ensemble(models: Sequence[Model]) -> Ensemble:
                 f"{member.name} cannot join {first.name}. Members must be in discrete time, with "
                 "one sample time and the same channels in the same order."
             )
-    return Ensemble(signature=first.signature, members=members)
+    return Ensemble(signature=first.signature, members=members, trim=int(trim))

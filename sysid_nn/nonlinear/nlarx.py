@@ -66,10 +66,11 @@ def nlarx(
     is `integrating`, such as a position, the model is fitted to the outputs' increments, which `na`
     and `nonlinear` then refer to, and has a pole at exactly 1.
 
-    The weight `penalty` comes from the data ("auto"), from the Bayesian "evidence" alone, or is a
-    number beside the summed squared error of standardised signals. With `early_stopping` a
-    quarter of the data is held out, to stop where its error is least. `method` is "lm", "gn" or
-    "gd". `test` data is scored at each iteration, for `training.plot()`, and decides nothing.
+    The weight `penalty` comes from the data ("auto"), from one "holdout" with no committee, or from
+    the Bayesian "evidence" alone; or it is a number beside the summed squared error of
+    standardised signals. With `early_stopping` a quarter of the data is held out, to stop where
+    its error is least. `method` is "lm", "gn" or "gd". `test` data is scored at each iteration,
+    for `training.plot()`, and decides nothing.
 
     >>> from sysid_nn import datasets
     >>> nlarx(datasets.mr_damper()[:500], 1, 2, max_iterations=20).regressors

@@ -16,26 +16,37 @@ _MOST_REGRESSORS = 40
 
 
 class Effort(NamedTuple):
-    """How far a search goes."""
+    """How far a search goes.
+
+    The best few nets at a glance get `refinements`. `finalists` go through every fold, the best of
+    them are `trained` in full, and the ensemble picks among at most `members`. While those
+    disagree, it adds `rounds` of them with fresh seeds.
+    """
 
     level: int
     folds: int
-    finalists: int
-    members: int
     refinements: int
+    finalists: int
+    trained: int
+    members: int
+    rounds: int
 
 
 EFFORTS = {
-    "quick": Effort(level=0, folds=2, finalists=2, members=1, refinements=0),
-    "normal": Effort(level=1, folds=3, finalists=5, members=6, refinements=2),
-    "thorough": Effort(level=2, folds=4, finalists=12, members=12, refinements=4),
+    "quick": Effort(level=0, folds=2, refinements=0, finalists=3, trained=0, members=3, rounds=1),
+    "normal": Effort(level=1, folds=3, refinements=2, finalists=7, trained=4, members=10, rounds=3),
+    "thorough": Effort(
+        level=2, folds=4, refinements=4, finalists=16, trained=12, members=24, rounds=3
+    ),
 }
 
 
 def effort_for(name: str, n_samples: int) -> Effort:
-    """Return an effort. Ample data tells candidates apart at a glance, and needs no ensemble."""
-    is_ample = name == "normal" and n_samples > LONG
-    return EFFORTS[name]._replace(finalists=3, members=1) if is_ample else EFFORTS[name]
+    """Return an effort. Ample data tells candidates apart sooner."""
+    effort = EFFORTS[name]
+    if n_samples <= LONG:
+        return effort
+    return effort._replace(trained=(1, 3, 8)[effort.level], members=6, rounds=0)
 
 
 class Plant(NamedTuple):
@@ -76,6 +87,7 @@ def linear_candidates(plant: Plant, effort: Effort) -> Iterator[Recipe]:
             yield recipe("oe", n + 2, n, plant.nk(earlier=2))
             yield recipe("ssest", n)
     if effort.level:
+        yield recipe("ssest")
         yield recipe("armax", 2, 2, 2, plant.nk())
 
 
@@ -88,7 +100,9 @@ def nonlinear_candidates(
         return
     nk, early, n = plant.nk(), plant.nk(earlier=1), int(np.clip(order, 2, 4))
     if integrating:
-        yield from (recipe("nlarx", k, k + 1, early, integrating=True) for k in (1, 2))
+        yield from (
+            recipe("nlarx", k, nb, early, integrating=True) for k, nb in ((1, 1), (1, 2), (2, 3))
+        )
     if not free_run:
         yield recipe("nlarx", n, n, nk, focus="prediction")
         return
@@ -124,7 +138,7 @@ def neighbours(best: Recipe) -> Iterator[Recipe]:
     elif rest:
         grown = (first + 1, rest[0] + (2 if best.estimator == "nlarx" else 1), *rest[1:])
         yield Recipe(best.estimator, grown, best.options)
-    if best.estimator != "nlhw" and "net" not in best.options:
+    if best.estimator in ("nlarx", "nlss") and "net" not in best.options:
         yield from (best.with_options(net=SigmoidNet(units)) for units in (5, 18))
 
 

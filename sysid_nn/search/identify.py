@@ -7,12 +7,13 @@ from sysid_nn.data.experiments import Experiments, Records, as_records, matched
 from sysid_nn.errors import DataError, SettingError, one_of, whole_number
 from sysid_nn.search.board import Board
 from sysid_nn.search.candidates import EFFORTS, Plant, effort_for
-from sysid_nn.search.folds import Fold, folds_of, sample_of, set_aside
+from sysid_nn.search.folds import folds_of, sample_of, set_aside
 from sysid_nn.search.prepare import has_spikes, input_delays, prepared, without_spikes
+from sysid_nn.search.probe import Probe
 from sysid_nn.search.recipe import LINEAR, NONLINEAR
 from sysid_nn.search.selection import Selection
 from sysid_nn.search.study import Study
-from sysid_nn.search.trial import Scoring, new_input
+from sysid_nn.search.trial import Scoring
 from sysid_nn.search.verdict import table_of, verdict_of
 from sysid_nn.search.winners import winners
 from sysid_nn.validation.compare import compare
@@ -62,23 +63,22 @@ def identify(
         )
     spiky = has_spikes(sample)
     notes += [
-        "The outputs have spikes: models were fitted with the robust loss, and no spike is scored."
+        "The outputs have spikes: none is scored, and the winners were fitted with the robust loss."
     ] * spiky
     reach = effort_for(effort, sum(map(len, sample)))
+    sample = [without_spikes(record) for record in sample] if spiky else sample
     folds = folds_of(sample, warmup, reach.folds)
-    folds = [
-        Fold(f.training, [without_spikes(r) if spiky else r for r in f.held_out]) for f in folds
-    ]
     board = Board(
         folds,
-        Scoring(None if first.inputs else 1, warmup),
-        new_input(sample, whole_number("seed", seed)) if first.inputs else None,
-        Experiments.of(sample).signature.y_scale.spread,
+        Scoring(
+            None if first.inputs else 1, warmup, Experiments.of(sample).signature.y_scale.spread
+        ),
+        Probe.of(sample, whole_number("seed", seed)) if first.inputs else None,
         -1 if workers is None else whole_number("workers", workers, 1),
+        brief=effort == "quick",
     )
     plant = Plant(len(first.inputs), len(first.outputs), input_delays(sample), len(folds) == 1)
-    options = {"loss": "robust"} if spiky else {}
-    selection = Selection(board, plant, reach, [*LINEAR, *wanted], options, seed)
+    selection = Selection(board, plant, reach, [*LINEAR, *wanted], seed)
     with board.progress:
         try:
             selection.run()
@@ -86,8 +86,8 @@ def identify(
             if not selection.finalists():
                 raise
             notes.append("The search was interrupted; this is the best that it had found.")
-        kept = winners(selection, work, records)
-    scored = {winner.scored.name: winner.scored for winner in kept.values()}
+        kept = winners(selection, work, records, {"loss": "robust"} if spiky else {})
+    scored = {winner.final.name: winner.scored for winner in kept.values()}
     if spiky:
         test = [without_spikes(record) for record in test]
     comparison = compare(test, scored, board.scoring.horizon, warmup)

@@ -7,7 +7,7 @@ import numpy as np
 from sysid_nn.data.channels import quoted
 from sysid_nn.data.copies import copied_columns, copy_sentence
 from sysid_nn.data.experiments import Experiments, matched
-from sysid_nn.data.faults import from_running_median, spikes
+from sysid_nn.data.faults import from_running_median, spikes, usual_size
 from sysid_nn.data.record import Data
 from sysid_nn.errors import DataError
 from sysid_nn.linear.orders import delayest
@@ -55,10 +55,11 @@ def input_delays(records: Sequence[Data]) -> tuple[int, ...]:
 
 
 def has_spikes(records: Sequence[Data]) -> bool:
-    """Return whether the outputs' spikes are large enough to matter to a fit."""
+    """Return whether the outputs' spikes are large enough, beside their noise, to harm a fit."""
     for column in np.concatenate([record.y for record in records]).T:
-        excess = np.sum(from_running_median(column, 5)[spikes(column)] ** 2)
-        if excess > _HARMFUL_SPIKES * len(column) * np.nanvar(column):
+        roughness = from_running_median(column, 5)
+        excess = np.sum(roughness[spikes(column)] ** 2) / len(column)
+        if excess > max(_HARMFUL_SPIKES * np.nanvar(column), usual_size(roughness) ** 2):
             return True
     return False
 

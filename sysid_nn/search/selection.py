@@ -1,16 +1,13 @@
-"""The search itself: rounds of candidates, weak ones dropped early, and the choice of winner."""
+"""The search itself: rounds of candidates, with the weak ones dropped early."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable
-from itertools import cycle, islice
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
-from sysid_nn.linear.model import LinearModel
-from sysid_nn.metrics import correlation_time
-from sysid_nn.nonlinear.ensemble import ensemble
-from sysid_nn.search.board import Board, Entry
+from sysid_nn.errors import DataError
+from sysid_nn.linear.arx import arx
+from sysid_nn.search.board import Board, Entry, ranked
 from sysid_nn.search.candidates import (
     Effort,
     Plant,
@@ -19,21 +16,18 @@ from sysid_nn.search.candidates import (
     neighbours,
     nonlinear_candidates,
 )
-from sysid_nn.search.recipe import NONLINEAR, Recipe, recipe
-from sysid_nn.search.trial import Scoring, Trial
+from sysid_nn.search.choice import simplest_level
+from sysid_nn.search.committee import Committee, mean_of
+from sysid_nn.search.recipe import CONSTANT, Recipe
 
-CONSTANT = recipe("constant")
 _HORIZON = 10
 # A plant forgets its state if that shrinks by more than this logarithm over the record.
 _FORGETS = -8.0
-# A first look at a net: one short descent, without the checks that the finalists get.
-_GLANCE = {"penalty": "evidence", "max_iterations": 50}
-# Ratios of RMS error within which the simpler model wins: of another kind, and of the same kind.
-_LEVEL, _LEVEL_IN_KIND = 1.02, 1.01
-# And within which a finalist is good enough for the ensemble.
-_GOOD = 1.25
-# In units of chi-squared.
-_SIGNIFICANT = 10.0
+# A first look at a net: one short descent under the evidence's penalty.
+_GLANCE = {"penalty": "evidence", "max_iterations": 40}
+# The ratio of held-out errors beyond which a net is of no use to the ensemble.
+_HOPELESS = 2.0
+_KIN = 1.06
 
 
 class Selection:
@@ -45,11 +39,11 @@ class Selection:
         plant: Plant,
         effort: Effort,
         families: Collection[str],
-        options: dict[str, Any],
         seed: int,
     ) -> None:
-        self.board, self._plant, self._effort = board, plant, effort
-        self._families, self._options, self._seed = families, options, seed
+        self.board, self._plant, self.effort = board, plant, effort
+        self._families, self.seed = families, seed
+        self.committee: Committee | None = None
 
     def run(self) -> None:
         """Try the linear models, then the nonlinear ones, then an ensemble."""
@@ -57,170 +51,129 @@ class Selection:
         linear = self._run_linear()
         growth = self._growth() if board.scoring.horizon is None else -np.inf
         integrating = growth > _FORGETS
-        # An integrator rightly leaves the measured range on a new input.
-        board.probe = None if integrating else board.probe
-        if growth > -_FORGETS or (integrating and not (linear and board.fit(linear[0]) > 50)):
-            board.scoring = Scoring(_HORIZON, board.scoring.warmup)
+        if growth > -_FORGETS or (integrating and linear[0].fit() <= 50):
+            board.scoring, board.probe = replace(board.scoring, horizon=_HORIZON), None
             board.entries.clear()
             linear = self._run_linear()
+        elif integrating and board.probe:
+            board.probe = board.probe.widened_by(linear[0].trials[0].model)
         # Nothing can improve on an exact fit.
-        if linear and board.fit(linear[0]) > 99.999:
+        if linear[0].fit() > 99.999:
             return
-        finalists = self._run_nonlinear(self._order_of(linear), integrating)
-        promising = finalists and not (linear and board.fit(finalists[0]) <= board.fit(linear[0]))
-        if promising and self._effort.members > 1 and "ensemble" in self._families:
-            self._try_ensemble(finalists)
+        nets, unlucky = self._run_nonlinear(linear, integrating)
+        # Ample data leaves nets little to differ in, unless an integrator adds it up.
+        may_differ = not self._plant.is_long or integrating or self.effort.level > 1
+        if "ensemble" in self._families and nets and may_differ:
+            self._add_ensemble(nets, unlucky, linear[0])
 
     def finalists(self) -> list[Entry]:
         """Return the candidates that went through every fold, best first."""
         for n_folds in range(len(self.board.folds), 0, -1):
-            entries = self.board.ranked(self.board.entries.values(), n_folds)
+            entries = ranked(self.board.entries.values(), n_folds)
             if any(entry.recipe.complexity for entry in entries):
                 break
         return entries
 
-    def simplest_level(self, ranked: list[Entry]) -> Entry:
-        """Return the simplest of the candidates that are level with the first."""
-        n_folds = min(len(entry.trials) for entry in ranked)
-        errors = [self.board.score(entry, n_folds) + 1e-6 for entry in ranked]
-        level = [
-            (e, error)
-            for e, error in zip(ranked, errors, strict=True)
-            if error <= _LEVEL * errors[0]
-        ]
-        kind = min(entry.recipe.complexity for entry, _ in level)
-        level = [(entry, error) for entry, error in level if entry.recipe.complexity == kind]
-        return min(
-            (e for e, error in level if error <= _LEVEL_IN_KIND * level[0][1]),
-            key=lambda e: e.parameters,
-        )
-
-    def uses_the_input(self, entry: Entry) -> bool:
-        """Return whether a candidate does significantly worse on inputs from the wrong times.
-
-        Beating the constant proves nothing: the initial state alone does that on a drifting output.
-        """
-        board, wrong = self.board, []
-        if not self._plant.n_inputs:
-            return True
-        u = np.concatenate([record.u for record in board.folds[0].training])
-        u = np.where(np.isnan(u), np.nanmean(u, axis=0), u)
-        for shift in np.random.default_rng(self._seed).integers(len(u), size=9):
-            errors = [
-                board.scoring.errors(
-                    trial.model,
-                    [
-                        r.replace(u=u.take(shift + np.arange(len(r)), 0, mode="wrap"))
-                        for r in fold.held_out
-                    ],
-                )
-                for trial, fold in zip(entry.trials, board.folds, strict=False)
-                if trial.model is not None
-            ]
-            wrong.append(board.error(np.concatenate(errors)))
-        own = entry.errors / board.spread
-        y = np.concatenate([record.y for record in board.folds[0].training])
-        # Chance agreement lasts only as long as both the output and the error stay correlated.
-        lasting = min(
-            correlation_time(own), correlation_time((y - np.nanmean(y, axis=0)) / board.spread)
-        )
-        independent = np.sum(~np.isnan(own)) / lasting
-        ratio = (np.median(wrong) + 1e-12) / (board.error(entry.errors) + 1e-12)
-        return bool(2 * independent * np.log(ratio) > _SIGNIFICANT)
-
     def _allowed(self, recipes: Iterable[Recipe]) -> list[Recipe]:
         chosen = affordable([r for r in recipes if r.estimator in self._families], self._plant)
-        seeded = {"seed": self._seed} if self._seed else {}
-        return [
-            r.with_options(**self._options, **(seeded if r.estimator in NONLINEAR else {}))
-            for r in chosen
-        ]
+        return [r.reseeded(self.seed) for r in chosen]
 
     def _run_linear(self) -> list[Entry]:
-        board, recipes = self.board, self._allowed(linear_candidates(self._plant, self._effort))
-        board.run([CONSTANT])
-        return board.run(recipes)
+        """Return the sound linear models, best first; the constant if there are none."""
+        recipes = self._allowed(linear_candidates(self._plant, self.effort))
+        entries = self.board.run([CONSTANT, *recipes])
+        if not entries:
+            reason = self.board.entries[CONSTANT.name].failure.removeprefix("failed: ")
+            raise DataError(f"No model could be scored on held-out data. {reason}")
+        return [entry for entry in entries if entry.recipe is not CONSTANT] or entries
 
     def _growth(self) -> float:
         """Return the logarithm of what an ARX model's slowest mode grows by over the record."""
-        board = self.board
-        (trial,) = board.fit_each(
-            [(recipe("arx", 4, 4, self._plant.nk(1)), board.folds[0]._replace(held_out=[]))]
-        )
-        if not isinstance(trial.model, LinearModel):
+        training = self.board.folds[0].training
+        try:
+            model = arx(training, 4, 4, self._plant.nk(1))
+        except DataError:
             return -np.inf
-        length = max(len(record) for record in board.folds[0].training)
-        return float(length * np.log(trial.model._realization(trial.model.dt, False).radius + 1e-9))
+        radius = model._realization(model.dt, False).radius
+        return float(max(map(len, training)) * np.log(radius + 1e-9))
 
-    def _order_of(self, linear: list[Entry]) -> int:
-        with_order = [entry for entry in linear if entry.recipe.orders]
-        if not with_order:
-            return 2
-        best = self.simplest_level(with_order).recipe
-        return int(best.orders[best.estimator == "oe"])
-
-    def _run_nonlinear(self, order: int, integrating: bool) -> list[Entry]:
-        board, effort = self.board, self._effort
-        recipes = self._allowed(
-            nonlinear_candidates(
-                self._plant, order, effort, integrating, board.scoring.horizon is None
-            )
-        )
-        glances = {r.with_options(**_GLANCE).name: r for r in recipes}
-
-        def glance(among: Iterable[Recipe]) -> list[Recipe]:
-            entries = board.run([r.with_options(**_GLANCE) for r in among], 1)
-            return [glances[entry.recipe.name] for entry in entries]
-
-        first = glance(recipes)
-        # If no net beats the linear models at a glance, only the best gets a full hearing.
-        if (
-            first
-            and board.ranked(board.entries.values(), 1)[0].recipe.complexity < 3
-            and effort.level < 2
-        ):
-            return board.run(first[:1])
-        for best in first[: effort.refinements]:
-            glances |= {
-                r.with_options(**_GLANCE).name: r
-                for r in affordable(list(neighbours(best)), self._plant)
-            }
-        survivors = glance(glances.values())
-        finalists = survivors[: effort.finalists]
-        # A glance at a short record is unreliable, so the two general families always go through.
-        for family in ("nlarx", "nlss") if effort.level and not self._plant.is_long else ():
-            finalists += [r for r in recipes if r.estimator == family][:1]
-        ranked = board.run(finalists or recipes[:1])
-        # Full training can fail where a glance did well; then the best glances get all the folds.
-        glanced = board.run([r.with_options(**_GLANCE) for r in survivors[:2]], 1)
-        if glanced and not (ranked and board.score(ranked[0], 1) < 2 * board.score(glanced[0], 1)):
-            ranked = board.run(entry.recipe for entry in [*ranked, *glanced])
-        return ranked
-
-    def _try_ensemble(self, finalists: list[Entry]) -> None:
-        """Add the mean of the good finalists, each family in turn; one taken twice gets a new seed.
-
-        Picking the members that score best together would fit the noise of a short record's folds.
-        """
-        board, families = self.board, defaultdict(list)
-        for entry in finalists:
-            if board.score(entry) <= _GOOD * board.score(finalists[0]):
-                families[entry.recipe.estimator].append(entry)
-        turns = cycle([cycle(entries) for entries in families.values()])
-        chosen = [next(family) for family in islice(turns, self._effort.members)]
-        recipes = [
-            entry.recipe.with_options(seed=self._seed + repeats)
-            if (repeats := chosen[:k].count(entry))
-            else entry.recipe
-            for k, entry in enumerate(chosen)
-        ]
-        if len(members := board.run(recipes)) > 1:
-            trials = [
-                Trial(
-                    ensemble([t.model for t in own if t.model]),
-                    np.mean([t.errors for t in own], axis=0),
-                )  # type: ignore[arg-type]
-                for own in zip(*(member.trials for member in members), strict=True)
+    def _run_nonlinear(
+        self, linear: list[Entry], integrating: bool
+    ) -> tuple[list[Entry], list[Recipe]]:
+        """Return the sound nets, best first, and the general ones that blew up at a glance."""
+        board, plant, effort = self.board, self._plant, self.effort
+        free_run = board.scoring.horizon is None
+        recipes = nonlinear_candidates(plant, _order_of(linear), effort, integrating, free_run)
+        glances = [recipe.with_options(**_GLANCE) for recipe in self._allowed(recipes)]
+        first = board.run(glances, 1)
+        if first and first[0].score(1) < linear[0].score(1):
+            near = [
+                r
+                for entry in _promising(first, effort.refinements)
+                for r in neighbours(entry.recipe)
             ]
-            mean = Recipe("ensemble", tuple(member.recipe for member in members))
-            board.entries[mean.name] = Entry(mean, trials)
+            first = board.run(glances + affordable(near, plant), 1)
+        finalists = [entry.recipe for entry in _promising(first, effort.finalists)]
+        # One fold of a short record is unreliable, so the two general families always go through.
+        families = () if plant.is_long else ("nlarx", "nlss")
+        general = [r for name in families for r in [g for g in glances if g.estimator == name][:1]]
+        glanced = board.run(finalists + general)
+        trained = [entry.recipe for entry in _promising(glanced, effort.trained)] or glances[
+            : effort.trained > 0
+        ]
+        if glanced and glanced[0].score() > linear[0].score():
+            trained = trained[:1]
+        # Full training, with its safeguards, may well succeed where a glance blew up.
+        blown = [r for r in general if effort.trained and board.entries[r.name].failure]
+        nets = board.run([*finalists, *general, *map(self._in_full, trained + blown)])
+        return nets, [*blown, *map(self._in_full, blown)]
+
+    def _in_full(self, glance: Recipe) -> Recipe:
+        """Return the recipe for full training. On a short record the search is its committee."""
+        options = {k: v for k, v in glance.options.items() if k not in _GLANCE}
+        short = {} if self._plant.is_long else {"penalty": "holdout", "max_iterations": 150}
+        return replace(glance, options=options | short)
+
+    def _add_ensemble(self, nets: list[Entry], unlucky: list[Recipe], linear: Entry) -> None:
+        """Score the mean of the best nets; each fold's committee picks its own members.
+
+        The `unlucky` get another try when it is refitted, since blowing up hangs on the seed.
+        """
+        best = nets[0].score()
+        pool = _promising([n for n in nets if n.score() <= _HOPELESS * best], self.effort.members)
+        if len(pool) + len(unlucky) < 2:
+            return
+        self.committee = committee = Committee(linear.score(), best)
+        by_fold = zip(*(net.trials for net in pool), strict=True)
+        trials = [mean_of([own[k] for k in committee.members(own)]) for own in by_fold]
+        members = {r.name: r for r in [*(net.recipe for net in pool), *unlucky]}
+        recipe = Recipe("ensemble", tuple(members.values()))
+        self.board.entries[recipe.name] = Entry(recipe, trials)
+
+
+def _promising(nets: list[Entry], count: int) -> list[Entry]:
+    """Return the best nets by a blend of held-out and training error, as in Efron's .632 rule.
+
+    What one stretch alone shows counts against a flexible net, until that is refitted on it all.
+    Nets of one family share their faults, so each is handicapped by those of its own ahead of it.
+    """
+    n_folds = min((len(net.trials) for net in nets), default=0)
+
+    def blend(net: Entry) -> float:
+        misfit = np.mean([trial.misfit for trial in net.trials[:n_folds]])
+        return float(net.score(n_folds) ** 0.632 * misfit**0.368)
+
+    nets = sorted(nets, key=blend)
+    families = [net.recipe.estimator for net in nets]
+    handicapped = [
+        blend(net) * _KIN ** families[:k].count(families[k]) for k, net in enumerate(nets)
+    ]
+    return [nets[k] for k in np.argsort(handicapped, kind="stable")[:count]]
+
+
+def _order_of(linear: list[Entry]) -> int:
+    with_order = [entry for entry in linear if entry.recipe.orders]
+    if not with_order:
+        return 2
+    best = simplest_level(with_order).recipe
+    return int(best.orders[best.estimator == "oe"])

@@ -26,15 +26,15 @@ def verdict_of(
         )
     else:
         yield f"The best model is {best.final.name}."
-        fit = fits[best.scored.name]
+        fit = fits[best.final.name]
         scored = (
             f"It fits {fit:.1f}% in {board.scoring}" if np.isfinite(fit) else "It has no finite fit"
         )
         yield f"{scored} on {where}; that data played no part in choosing it."
-        if best.recipe.complexity <= 2:
+        if not best.recipe.is_nonlinear:
             yield _why_linear(best, board)
         else:
-            fit = fits[linear.scored.name]
+            fit = fits[linear.final.name]
             yield f"The best linear model, {linear.final.name}, fits {fit:.1f}%."
     if board.scoring.horizon is not None and best.final.inputs:
         yield (
@@ -53,8 +53,7 @@ def _why_linear(best: Winner, board: Board) -> str:
         if entry.recipe.complexity == 3
         and entry.trials
         and best.entry.trials
-        and not entry.trials[0].failure
-        and board.score(entry, 1) < 0.5 * board.score(best.entry, 1)
+        and entry.score(1) < 0.5 * best.entry.score(1)
     ]
     if not promising:
         return "It is linear: no nonlinear model that was tried did clearly better."
@@ -66,18 +65,18 @@ def _why_linear(best: Winner, board: Board) -> str:
 
 def table_of(kept: Mapping[str, Winner], comparison: Comparison, board: Board) -> pd.DataFrame:
     """Return every candidate: those that went through most folds first, then by selection score."""
-    reported = {w.entry: comparison.fit.loc[w.scored.name].mean() for w in kept.values()}
+    reported = {w.entry: comparison.fit.loc[w.final.name].mean() for w in kept.values()}
     roles = {winner.entry: role for role, winner in reversed(list(kept.items()))}
     rows = {
         name: {
-            "selection fit": np.nan if entry.failure else board.fit(entry),
+            "selection fit": np.nan if entry.failure else entry.fit(),
             "folds": len(entry.trials),
             "parameters": entry.parameters,
             "validation fit": reported.get(entry, np.nan),
             "outcome": entry.failure or roles.get(entry, ""),
         }
         for name, entry in board.entries.items()
-        if entry.trials
+        if entry.trials or entry.failure
     }
     table = pd.DataFrame.from_dict(rows, orient="index").rename_axis("candidate")
     sound = table["folds"].where(table["selection fit"].notna(), 0)

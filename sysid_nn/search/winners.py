@@ -1,19 +1,24 @@
 """The models that a search keeps, refitted on whole records."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sysid_nn.data.record import Data
 from sysid_nn.model import Model
-from sysid_nn.nonlinear.ensemble import ensemble
-from sysid_nn.search.board import Board, Entry
+from sysid_nn.nonlinear.ensemble import Ensemble
+from sysid_nn.search.board import Entry
+from sysid_nn.search.choice import beats, favourite, uses_the_input
+from sysid_nn.search.committee import agree, is_typical, mean_of
 from sysid_nn.search.folds import Fold
-from sysid_nn.search.recipe import Recipe
-from sysid_nn.search.selection import CONSTANT, Selection
+from sysid_nn.search.recipe import CONSTANT, Recipe
+from sysid_nn.search.selection import Selection
+from sysid_nn.search.trial import Trial
+
+_SEEDS_APART = 1000
 
 
 class Winner(NamedTuple):
-    """A candidate as `scored` on unseen data, and as `final`, fitted on everything."""
+    """A candidate as `scored` on unseen data, and as `final`, fitted on everything by `recipe`."""
 
     entry: Entry
     recipe: Recipe
@@ -21,66 +26,91 @@ class Winner(NamedTuple):
     final: Model
 
 
-def winners(selection: Selection, work: list[Data], everything: list[Data]) -> dict[str, Winner]:
-    """Return the "best" model, the best "linear" one and the "impulse" response, if there is one.
+def winners(
+    selection: Selection, work: list[Data], everything: list[Data], options: dict[str, Any]
+) -> dict[str, Winner]:
+    """Return the "best" model, the best "linear" one and the "impulse" response, if any.
 
-    A candidate that cannot be refitted gives way to the next.
+    Each is refitted with these further `options`.
     """
     board, ranked = selection.board, selection.finalists()
-    constant = board.entries.get(CONSTANT.name, Entry(CONSTANT))
-    done: dict[Entry, Winner | None] = {}
-    datasets = [work] if work is everything else [work, everything]
-
-    def first_sound(entries: list[Entry]) -> Winner | None:
-        while entries:
-            entry = selection.simplest_level(entries)
-            if entry not in done:
-                done[entry] = _refit(board, entry, datasets)
-            if done[entry] is not None:
-                return done[entry]
-            entries = [other for other in entries if other is not entry]
-        return None
-
-    found = bool(ranked) and selection.uses_the_input(ranked[0])
-    roles = {
-        "best": ranked if found else [],
-        "linear": [entry for entry in ranked if entry.recipe.complexity == 1],
-        "impulse": [entry for entry in ranked if entry.recipe.complexity == 2],
-    }
-    kept = {role: first_sound(entries) for role, entries in roles.items()}
-    if kept["best"] is None or kept["linear"] is None:
-        nothing = Winner(constant, CONSTANT, CONSTANT.fit(work), CONSTANT.fit(everything))
-        kept |= {
-            "best": kept["best"] or nothing,
-            "linear": kept["linear"] or kept["impulse"] or nothing,
-        }
-    return {role: winner for role, winner in kept.items() if winner is not None}
-
-
-def _gave_up(recipe: Recipe, models: Sequence[Model]) -> bool:
-    """Return whether a nonlinear candidate stayed at its linear start, and so is not what won."""
-    return recipe.complexity == 3 and any(m.training and m.training.penalty is None for m in models)
-
-
-def _refit(board: Board, entry: Entry, datasets: Sequence[list[Data]]) -> Winner | None:
-    """Fit a candidate on each data set, all members side by side; an ensemble may lose some."""
-    is_ensemble = entry.recipe.estimator == "ensemble"
-    members = entry.recipe.orders if is_ensemble else (entry.recipe,)
-    trials = iter(
-        list(board.fit_each([(member, Fold(data, [])) for member in members for data in datasets]))
+    refits = _Refits(selection, [work] if work is everything else [work, everything], options)
+    found = bool(ranked) and uses_the_input(ranked[0], board, selection.seed)
+    best = refits.first_sound(ranked if found else [])
+    linear, impulse = (
+        refits.first_sound([entry for entry in ranked if entry.recipe.complexity == kind])
+        for kind in (1, 2)
     )
-    fits = [
-        (member, [model for _ in datasets if (model := next(trials).model)]) for member in members
-    ]
-    sound = [
-        (m, models)
-        for m, models in fits
-        if len(models) == len(datasets) and not _gave_up(m, models)
-    ]
-    if not sound:
+    constant = board.entries.get(CONSTANT.name, Entry(CONSTANT))
+    nothing = Winner(constant, CONSTANT, CONSTANT.fit(work), CONSTANT.fit(everything))
+    kept = {"best": best or nothing, "linear": linear or impulse or nothing}
+    return kept | ({"impulse": impulse} if impulse else {})
+
+
+class _Fit(NamedTuple):
+    recipe: Recipe
+    trial: Trial
+
+
+class _Refits:
+    """Fits candidates on each data set, once. Only the first set has a say in who wins."""
+
+    def __init__(
+        self, selection: Selection, datasets: Sequence[list[Data]], options: dict[str, Any]
+    ) -> None:
+        self._board, self._committee = selection.board, selection.committee
+        self._datasets, self._options, self._rounds = datasets, options, selection.effort.rounds
+        self._done: dict[tuple[str, int], Trial | str] = {}
+
+    def first_sound(self, ranked: list[Entry]) -> Winner | None:
+        """Return the simplest of the best; one that cannot be refitted gives way to the next."""
+        while ranked:
+            entry = self._safer(favourite(ranked), ranked)
+            scored = self._refit(entry.recipe, 0)
+            if scored and (final := self._refit(entry.recipe, len(self._datasets) - 1)):
+                return Winner(entry, final.recipe, scored.trial.model, final.trial.model)
+            ranked = [other for other in ranked if other is not entry]
         return None
-    if len(sound) == 1:
-        ((member, models),) = sound
-        return Winner(entry, member, models[0], models[-1])
-    scored, final = (ensemble([models[k] for _, models in sound]) for k in (0, -1))
-    return Winner(entry, Recipe("ensemble", tuple(member for member, _ in sound)), scored, final)
+
+    def _safer(self, entry: Entry, ranked: list[Entry]) -> Entry:
+        """Return the ensemble in place of a net whose refit fails, or strays from it."""
+        mean = next((other for other in ranked if other.recipe.estimator == "ensemble"), entry)
+        if mean is entry or not entry.recipe.is_nonlinear:
+            return entry
+        if beats(entry, mean) and self._refit(entry.recipe, 0):
+            return entry
+        together, alone = self._refit(mean.recipe, 0), self._refit(entry.recipe, 0)
+        return (
+            mean if together and not (alone and is_typical(alone.trial, together.trial)) else entry
+        )
+
+    def _refit(self, recipe: Recipe, dataset: int) -> _Fit | None:
+        if recipe.estimator != "ensemble" or self._committee is None:
+            return next(iter(self._sound([recipe], dataset)), None)
+        pool: list[_Fit] = []
+        members: list[_Fit] = []
+        for turn in range(1 + self._rounds):
+            pool += self._sound([r.reseeded(_SEEDS_APART * turn) for r in recipe.orders], dataset)
+            members = [pool[k] for k in self._committee.members([fit.trial for fit in pool])]
+            if members and agree([fit.trial for fit in members]):
+                break
+        if len(members) < 2:
+            return next(iter(members), None)
+        mean = mean_of([fit.trial for fit in members])
+        assert isinstance(mean.model, Ensemble)
+        calls = tuple(fit.recipe for fit in members)
+        return _Fit(Recipe("ensemble", calls, {"trim": mean.model.trim}), mean)
+
+    def _sound(self, recipes: Sequence[Recipe], dataset: int) -> list[_Fit]:
+        recipes = [recipe.with_options(**self._options) for recipe in recipes]
+        new = [recipe for recipe in recipes if (recipe.name, dataset) not in self._done]
+        outcomes = self._board.fit_each([(r, Fold(self._datasets[dataset], [])) for r in new])
+        self._done.update(zip([(r.name, dataset) for r in new], outcomes, strict=True))
+        fits = ((recipe, self._done[recipe.name, dataset]) for recipe in recipes)
+        return [_Fit(r, t) for r, t in fits if isinstance(t, Trial) and not _gave_up(r, t)]
+
+
+def _gave_up(recipe: Recipe, trial: Trial) -> bool:
+    """Return whether a net stayed at its linear start, and so is not what won."""
+    training = trial.model.training
+    return recipe.is_nonlinear and training is not None and training.penalty is None

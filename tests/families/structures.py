@@ -15,4 +15,7 @@ FAMILIES = {
     "ensemble": lambda data: sn.ensemble(
         [sn.nlarx(data, 1, 1, net=SMALL, seed=s, **QUICK) for s in (0, 1)]
     ),
+    "ensemble-trimmed": lambda data: sn.ensemble(
+        [sn.nlarx(data, 1, 1, net=SMALL, seed=s, **QUICK) for s in (0, 1, 2, 3)], trim=1
+    ),
 }

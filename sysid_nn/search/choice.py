@@ -1,0 +1,89 @@
+"""Whether one candidate's held-out errors are really smaller than another's."""
+
+import numpy as np
+
+from sysid_nn.metrics import correlation_time
+from sysid_nn.search.board import Board, Entry
+from sysid_nn.search.trial import size_of
+
+# Ratios of RMS error within which the simpler model wins: of another kind, and of the same kind.
+_LEVEL, _LEVEL_IN_KIND = 1.02, 1.01
+# And within which a linear model beats a net, unless the difference is significant.
+_BY_CHANCE = 1.08
+_FAR = 1.25
+# A linear model's held-out error, over that which nets leave on their own data.
+_OUTFITS = 5.0
+# In units of chi-squared.
+_SIGNIFICANT = 10.0
+
+
+def simplest_level(ranked: list[Entry]) -> Entry:
+    """Return the simplest of the candidates that are level with the first."""
+    n_folds, first = min(len(entry.trials) for entry in ranked), ranked[0]
+    scores = {entry: entry.score(n_folds) + 1e-6 for entry in ranked}
+
+    def is_level(entry: Entry) -> bool:
+        ratio = scores[entry] / scores[first]
+        if first.recipe.is_nonlinear and not entry.recipe.is_nonlinear and ratio < _BY_CHANCE:
+            lasting = correlation_time(entry.errors)
+            return ratio <= _LEVEL or not _is_significant(ratio, entry, lasting)
+        return ratio <= _LEVEL
+
+    level = list(filter(is_level, ranked))
+    kind = min(entry.recipe.complexity for entry in level)
+    level = [entry for entry in level if entry.recipe.complexity == kind]
+    close = [entry for entry in level if scores[entry] <= _LEVEL_IN_KIND * scores[level[0]]]
+    return min(close, key=lambda entry: entry.parameters)
+
+
+def favourite(ranked: list[Entry]) -> Entry:
+    """Return the simplest of the best, or else an ensemble that far outfits a linear one.
+
+    Where each stretch shows something of its own, no held-out one can reward having learnt it.
+    """
+    simplest = simplest_level(ranked)
+    for entry in ranked if not simplest.recipe.is_nonlinear else ():
+        if entry.recipe.estimator == "ensemble" and entry.score() < _FAR * simplest.score():
+            misfit = np.mean([trial.misfit for trial in entry.trials])
+            return entry if _OUTFITS * misfit < simplest.score() else simplest
+    return simplest
+
+
+def beats(entry: Entry, other: Entry) -> bool:
+    """Return whether one candidate's error is far below another's, and not by chance."""
+    ratio = other.score() / entry.score()
+    return ratio > _FAR and _is_significant(ratio, other, correlation_time(other.errors))
+
+
+def uses_the_input(entry: Entry, board: Board, seed: int) -> bool:
+    """Return whether a candidate does significantly worse on inputs from the wrong times.
+
+    Beating the constant proves nothing: the initial state alone does that on a drifting output.
+    """
+    training = board.folds[0].training
+    if not training[0].inputs:
+        return True
+    u, y = (np.concatenate(tables) for tables in zip(*((r.u, r.y) for r in training), strict=True))
+    u = np.where(np.isnan(u), np.nanmean(u, axis=0), u)
+
+    def error_when_shifted(shift: int) -> float:
+        errors = []
+        for trial, fold in zip(entry.trials, board.folds, strict=False):
+            rows = (shift + np.arange(len(record)) for record in fold.held_out)
+            wrong = (u.take(own, 0, mode="wrap") for own in rows)
+            records = [r.replace(u=own) for r, own in zip(fold.held_out, wrong, strict=True)]
+            errors.append(board.scoring.errors(trial.model, records))
+        return size_of(np.concatenate(errors))
+
+    shifts = np.random.default_rng(seed).integers(len(u), size=9)
+    usual = np.median([error_when_shifted(shift) for shift in shifts])
+    # Chance agreement lasts only as long as both the output and the error stay correlated.
+    output = (y - np.nanmean(y, axis=0)) / board.scoring.spread
+    lasting = min(correlation_time(entry.errors), correlation_time(output))
+    return _is_significant((usual + 1e-12) / (size_of(entry.errors) + 1e-12), entry, lasting)
+
+
+def _is_significant(ratio: float, entry: Entry, lasting: float) -> bool:
+    """Test a ratio of RMS errors, on as many samples as `entry` has, correlated this long."""
+    independent = np.sum(~np.isnan(entry.errors)) / lasting
+    return bool(2 * independent * np.log(ratio) > _SIGNIFICANT)
