@@ -132,6 +132,16 @@ def test_an_unstable_plant_under_feedback_is_ranked_by_prediction():
     assert_allclose(np.abs(study.linear.to_control().poles()).max(), 1.1, atol=0.01)
 
 
+@pytest.mark.parametrize("at", [1, 20, 130])
+def test_a_step_test_gets_a_process_model(at):
+    t, noise = np.arange(400.0), np.random.default_rng(0).normal(size=400)
+    y = 5 + 2 * (1 - np.exp(-np.maximum(t - at - 6.5, 0) / 40)) + 0.03 * noise
+    study = sn.identify(sn.Data(u=t >= at, y=y), **QUICK)
+    assert_allclose([study.best.Kp, study.best.Tp1, study.best.Td], [2, 40, 6.5], rtol=0.15)
+    assert "hardly moves" in str(study)
+    assert "Nothing was found" in str(sn.identify(sn.Data(u=t >= at, y=noise.cumsum()), **QUICK))
+
+
 def test_a_time_series_and_idle_or_copied_inputs():
     y = lfilter([1], [1, -1.2, 0.5], np.random.default_rng(0).normal(size=500))
     assert sn.identify(sn.Data(y=y), **QUICK).comparison.fit.iloc[0, 0] > 30

@@ -26,7 +26,7 @@ def check(dynamics, parameters, state, u):
     assert_allclose(np.concatenate(list(blocks)), expected, atol=1e-6 * np.abs(expected).max())
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "ensemble"])
+@pytest.mark.parametrize("family", [name for name in FAMILIES if "ensemble" not in name])
 def test_each_family(family):
     system = fitted(family)._system(0.5)
     state = system.rest + 0.1 * np.random.default_rng(0).normal(size=len(system.rest))

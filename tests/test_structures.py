@@ -156,6 +156,12 @@ def test_a_trimmed_ensemble_is_not_carried_away_by_one_member():
         sn.ensemble(members, trim=2)
 
 
+def test_an_ensemble_of_time_series_models_has_their_poles():
+    data = sn.Data(y=plants.linear([0, 1], [1, -0.5]).y)
+    members = [sn.arx(data, 1), sn.arx(data[:200], 1)]
+    assert_allclose(np.diag(sn.ensemble(members).linearize().A), [-m.A[1] for m in members])
+
+
 def test_an_ensemble_is_the_mean_and_leaves_out_a_member_that_diverges():
     data = plants.linear([0, 1], [1, -0.5], noise=0.5)
     members = [sn.arx(data, 1, 1), sn.oe(data, 1, 1)]

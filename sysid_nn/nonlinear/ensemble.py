@@ -13,6 +13,7 @@ from sysid_nn.errors import SettingError, whole_number
 from sysid_nn.export import signal_names
 from sysid_nn.linear.model import LinearModel
 from sysid_nn.linear.statespace import StateSpaceModel
+from sysid_nn.linear.transfer import plant_of
 from sysid_nn.model import Model, Response
 
 if TYPE_CHECKING:
@@ -85,16 +86,8 @@ class Ensemble(Model, kw_only=True):
         """Return the mean of the members' linear models at constant inputs `u` (default `u0`)."""
         level = self.u0 if u is None else np.ravel(u).astype(float)
         models = [member.linearize(level) for member in self.members]
-        systems = [model.to_control() for model in models]
-        settled = [
-            model.y0
-            + (
-                np.atleast_2d(system.dcgain()) @ (level - model.u0)
-                if (level != model.u0).any()
-                else 0
-            )
-            for model, system in zip(models, systems, strict=True)
-        ]
+        systems = [plant_of(model)[0] for model in models]
+        settled = [_settled(model, level) for model in models]
         ranks = np.argsort(np.argsort(settled, axis=0), axis=0)
         counted = (ranks >= self.trim) & (ranks < len(models) - self.trim)
         shares = (counted / counted.sum(axis=0))[..., None]
@@ -117,6 +110,13 @@ class Ensemble(Model, kw_only=True):
         lines = [f"{k}: {member.name}" for k, member in enumerate(self.members, start=1)]
         trimming = f"At each sample the {self.trim} highest and lowest are left out."
         return lines + [trimming] * bool(self.trim)
+
+
+def _settled(model: LinearModel, u: Array) -> Array:
+    """Return a linear model's outputs at rest under these inputs."""
+    if (u == model.u0).all():
+        return model.y0
+    return model.y0 + np.atleast_2d(model.to_control().dcgain()) @ (u - model.u0)
 
 
 def trimmed_mean(tables: Sequence[Array], trim: int) -> Array:

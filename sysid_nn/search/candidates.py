@@ -50,12 +50,13 @@ def effort_for(name: str, n_samples: int) -> Effort:
 
 
 class Plant(NamedTuple):
-    """What is known beforehand: channels, delays, and whether data is ample."""
+    """What is known beforehand: channels, delays, and the kind of record."""
 
     n_inputs: int
     n_outputs: int
     delays: tuple[int, ...]
     is_long: bool
+    is_step_test: bool
 
     def nk(self, earlier: int = 0) -> Any:
         """Return the delays as an order, moved `earlier` by some samples."""
@@ -77,6 +78,9 @@ def linear_candidates(plant: Plant, effort: Effort) -> Iterator[Recipe]:
     if not plant.n_inputs:
         yield from (recipe("arx", n) for n in (*orders, 12))
         yield from (recipe("armax", n, 0, n) for n in orders[:3])
+        return
+    if plant.is_step_test:
+        yield from (recipe("procest", kind) for kind in ("P1D", "P2D", "P2DU", "P2DZ", "P1DI"))
         return
     yield recipe("impulseest")
     yield recipe("n4sid")
@@ -110,7 +114,9 @@ def nonlinear_candidates(
     yield recipe("nlarx", 2, 3, early)
     yield recipe("nlarx", n + 1, n + 4, soonest)
     yield recipe("nlss", 2, nk=plant.cautious_nk)
-    yield recipe("nlhw", n + 1, n, early)
+    # Each of many paths has poles of its own, so it needs few.
+    poles = max(order, 2) if plant.n_inputs * plant.n_outputs <= 4 else 2
+    yield recipe("nlhw", min(poles, 4) + 1, min(poles, 4), early)
     if not effort.level:
         return
     yield recipe("nlarx", 1, 2, early)
@@ -121,8 +127,8 @@ def nonlinear_candidates(
         recipe("nlss", k, nk=plant.cautious_nk)
         for k in (3, min(max(order, 4) + 2 * plant.is_long, 8))
     )
-    yield recipe("nlhw", order + 1, order, early, output_net=None)
-    yield recipe("nlhw", order + 1, order, early, input_net=None)
+    yield recipe("nlhw", poles + 1, poles, early, output_net=None)
+    yield recipe("nlhw", poles + 1, poles, early, input_net=None)
     if plant.n_inputs * plant.n_outputs == 1:
         yield from (recipe("nlwh", k, k, soonest) for k in (1, 2, 3))
     if effort.level > 1:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from sysid_nn.arrays import complete_rows
 from sysid_nn.metrics import correlation_time
 from sysid_nn.search.board import Board, Entry
 from sysid_nn.search.trial import size_of
@@ -13,6 +14,8 @@ _BY_CHANCE = 1.08
 _FAR = 1.25
 # A linear model's held-out error, over that which nets leave on their own data.
 _OUTFITS = 5.0
+# Of the output's spread. A drift seldom follows a step response this closely.
+_STEP_LIKE = 0.3
 # In units of chi-squared.
 _SIGNIFICANT = 10.0
 
@@ -81,6 +84,17 @@ def uses_the_input(entry: Entry, board: Board, seed: int) -> bool:
     output = (y - np.nanmean(y, axis=0)) / board.scoring.spread
     lasting = min(correlation_time(entry.errors), correlation_time(output))
     return _is_significant((usual + 1e-12) / (size_of(entry.errors) + 1e-12), entry, lasting)
+
+
+def explains_the_step(entry: Entry, board: Board) -> bool:
+    """Return whether a candidate fits a step test well, and far better than without the step.
+
+    Held-out stretches cannot show that, since the input stands still in them.
+    """
+    model, records = entry.trials[0].model, board.folds[0].training
+    still = [r.replace(u=np.tile(r.u[complete_rows(r.u)][0], (len(r), 1))) for r in records]
+    with_it, without = (size_of(board.scoring.errors(model, each)) for each in (records, still))
+    return with_it < _STEP_LIKE * min(1.0, without)
 
 
 def _is_significant(ratio: float, entry: Entry, lasting: float) -> bool:

@@ -8,7 +8,7 @@ from sysid_nn.errors import DataError, SettingError, one_of, whole_number
 from sysid_nn.search.board import Board
 from sysid_nn.search.candidates import EFFORTS, Plant, effort_for
 from sysid_nn.search.folds import folds_of, sample_of, set_aside
-from sysid_nn.search.prepare import has_spikes, input_delays, prepared, without_spikes
+from sysid_nn.search.prepare import has_spikes, input_delays, is_step_test, prepared, without_spikes
 from sysid_nn.search.probe import Probe
 from sysid_nn.search.recipe import LINEAR, NONLINEAR
 from sysid_nn.search.selection import Selection
@@ -77,7 +77,9 @@ def identify(
         -1 if workers is None else whole_number("workers", workers, 1),
         brief=effort == "quick",
     )
-    plant = Plant(len(first.inputs), len(first.outputs), input_delays(sample), len(folds) == 1)
+    delays, is_long = input_delays(sample), len(folds) == 1
+    plant = Plant(len(first.inputs), len(first.outputs), delays, is_long, is_step_test(work))
+    notes += ["The data is a step test, so only process models were tried."] * plant.is_step_test
     selection = Selection(board, plant, reach, [*LINEAR, *wanted], seed)
     with board.progress:
         try:

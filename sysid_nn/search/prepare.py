@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from sysid_nn.arrays import complete_rows
 from sysid_nn.data.channels import quoted
 from sysid_nn.data.copies import copied_columns, copy_sentence
 from sysid_nn.data.experiments import Experiments, matched
@@ -52,6 +53,20 @@ def input_delays(records: Sequence[Data]) -> tuple[int, ...]:
         return tuple(np.atleast_1d(delayest(records)).tolist()) if records[0].inputs else ()
     except DataError:
         return (1,) * len(records[0].inputs)
+
+
+def is_step_test(records: Sequence[Data]) -> bool:
+    """Return whether the inputs of one or two records switch at most twice, between two levels."""
+    for record in records:
+        u = record.u[complete_rows(record.u)]
+        if not u.size:
+            return False
+        from_middle = u - (u.min(axis=0) + u.max(axis=0)) / 2
+        between = np.abs(from_middle) < 0.3 * np.ptp(u, axis=0)
+        switches = np.diff(from_middle > 0, axis=0).sum(axis=0)
+        if (between.mean(axis=0) > 0.02).any() or (switches > 2).any():
+            return False
+    return len(records) <= 2
 
 
 def has_spikes(records: Sequence[Data]) -> bool:

@@ -41,7 +41,7 @@ class Selection:
         families: Collection[str],
         seed: int,
     ) -> None:
-        self.board, self._plant, self.effort = board, plant, effort
+        self.board, self.plant, self.effort = board, plant, effort
         self._families, self.seed = families, seed
         self.committee: Committee | None = None
 
@@ -49,6 +49,8 @@ class Selection:
         """Try the linear models, then the nonlinear ones, then an ensemble."""
         board = self.board
         linear = self._run_linear()
+        if self.plant.is_step_test:
+            return
         growth = self._growth() if board.scoring.horizon is None else -np.inf
         integrating = growth > _FORGETS
         if growth > -_FORGETS or (integrating and linear[0].fit() <= 50):
@@ -62,7 +64,7 @@ class Selection:
             return
         nets, unlucky = self._run_nonlinear(linear, integrating)
         # Ample data leaves nets little to differ in, unless an integrator adds it up.
-        may_differ = not self._plant.is_long or integrating or self.effort.level > 1
+        may_differ = not self.plant.is_long or integrating or self.effort.level > 1
         if "ensemble" in self._families and nets and may_differ:
             self._add_ensemble(nets, unlucky, linear[0])
 
@@ -75,12 +77,12 @@ class Selection:
         return entries
 
     def _allowed(self, recipes: Iterable[Recipe]) -> list[Recipe]:
-        chosen = affordable([r for r in recipes if r.estimator in self._families], self._plant)
+        chosen = affordable([r for r in recipes if r.estimator in self._families], self.plant)
         return [r.reseeded(self.seed) for r in chosen]
 
     def _run_linear(self) -> list[Entry]:
         """Return the sound linear models, best first; the constant if there are none."""
-        recipes = self._allowed(linear_candidates(self._plant, self.effort))
+        recipes = self._allowed(linear_candidates(self.plant, self.effort))
         entries = self.board.run([CONSTANT, *recipes])
         if not entries:
             reason = self.board.entries[CONSTANT.name].failure.removeprefix("failed: ")
@@ -91,7 +93,7 @@ class Selection:
         """Return the logarithm of what an ARX model's slowest mode grows by over the record."""
         training = self.board.folds[0].training
         try:
-            model = arx(training, 4, 4, self._plant.nk(1))
+            model = arx(training, 4, 4, self.plant.nk(1))
         except DataError:
             return -np.inf
         radius = model._realization(model.dt, False).radius
@@ -101,7 +103,7 @@ class Selection:
         self, linear: list[Entry], integrating: bool
     ) -> tuple[list[Entry], list[Recipe]]:
         """Return the sound nets, best first, and the general ones that blew up at a glance."""
-        board, plant, effort = self.board, self._plant, self.effort
+        board, plant, effort = self.board, self.plant, self.effort
         free_run = board.scoring.horizon is None
         recipes = nonlinear_candidates(plant, _order_of(linear), effort, integrating, free_run)
         glances = [recipe.with_options(**_GLANCE) for recipe in self._allowed(recipes)]
@@ -131,7 +133,7 @@ class Selection:
     def _in_full(self, glance: Recipe) -> Recipe:
         """Return the recipe for full training. On a short record the search is its committee."""
         options = {k: v for k, v in glance.options.items() if k not in _GLANCE}
-        short = {} if self._plant.is_long else {"penalty": "holdout", "max_iterations": 150}
+        short = {} if self.plant.is_long else {"penalty": "holdout", "max_iterations": 150}
         return replace(glance, options=options | short)
 
     def _add_ensemble(self, nets: list[Entry], unlucky: list[Recipe], linear: Entry) -> None:

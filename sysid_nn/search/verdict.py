@@ -9,6 +9,9 @@ from sysid_nn.search.board import Board
 from sysid_nn.search.winners import Winner
 from sysid_nn.validation.compare import Comparison
 
+# Of the output's spread in estimation.
+_STILL = 0.2
+
 
 def verdict_of(
     kept: Mapping[str, Winner], comparison: Comparison, board: Board, set_aside: bool
@@ -31,8 +34,15 @@ def verdict_of(
             f"It fits {fit:.1f}% in {board.scoring}" if np.isfinite(fit) else "It has no finite fit"
         )
         yield f"{scored} on {where}; that data played no part in choosing it."
+        spread = board.scoring.spread
+        if np.mean(np.nanstd(comparison.measured, axis=0) / spread) < _STILL:
+            share = np.mean(comparison.rmse.loc[best.final.name] / spread)
+            yield (
+                "The output hardly moves there, so a percent fit says little. The RMS error is "
+                f"{share:.1%} of the output's standard deviation in estimation."
+            )
         if not best.recipe.is_nonlinear:
-            yield _why_linear(best, board)
+            yield from _why_linear(best, board)
         else:
             fit = fits[linear.final.name]
             yield f"The best linear model, {linear.final.name}, fits {fit:.1f}%."
@@ -46,21 +56,16 @@ def verdict_of(
     yield f"{ranked} on {folds} of the estimation data."
 
 
-def _why_linear(best: Winner, board: Board) -> str:
-    promising = [
-        entry
-        for entry in board.entries.values()
-        if entry.recipe.complexity == 3
-        and entry.trials
-        and best.entry.trials
-        and entry.score(1) < 0.5 * best.entry.score(1)
-    ]
-    if not promising:
-        return "It is linear: no nonlinear model that was tried did clearly better."
-    return (
-        f"It is linear, but the plant may not be: {promising[0].recipe.name} did far better on one "
-        "stretch, and did not hold up elsewhere. Try more effort, or a longer record."
-    )
+def _why_linear(best: Winner, board: Board) -> Iterator[str]:
+    nets = [entry for entry in board.entries.values() if entry.recipe.is_nonlinear]
+    far_better = [e for e in nets if e.trials and e.score(1) < 0.5 * best.entry.score(1)]
+    if far_better:
+        yield (
+            f"It is linear, but the plant may not be: {far_better[0].recipe.name} did far better "
+            "on one stretch, and did not hold up elsewhere. Try more effort, or a longer record."
+        )
+    elif nets:
+        yield "It is linear: no nonlinear model that was tried did clearly better."
 
 
 def table_of(kept: Mapping[str, Winner], comparison: Comparison, board: Board) -> pd.DataFrame:

@@ -7,7 +7,7 @@ from sysid_nn.data.record import Data
 from sysid_nn.model import Model
 from sysid_nn.nonlinear.ensemble import Ensemble
 from sysid_nn.search.board import Entry
-from sysid_nn.search.choice import beats, favourite, uses_the_input
+from sysid_nn.search.choice import beats, explains_the_step, favourite, uses_the_input
 from sysid_nn.search.committee import agree, is_typical, mean_of
 from sysid_nn.search.folds import Fold
 from sysid_nn.search.recipe import CONSTANT, Recipe
@@ -35,7 +35,10 @@ def winners(
     """
     board, ranked = selection.board, selection.finalists()
     refits = _Refits(selection, [work] if work is everything else [work, everything], options)
-    found = bool(ranked) and uses_the_input(ranked[0], board, selection.seed)
+    found = bool(ranked) and (
+        uses_the_input(ranked[0], board, selection.seed)
+        or (selection.plant.is_step_test and explains_the_step(ranked[0], board))
+    )
     best = refits.first_sound(ranked if found else [])
     linear, impulse = (
         refits.first_sound([entry for entry in ranked if entry.recipe.complexity == kind])
