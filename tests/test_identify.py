@@ -115,6 +115,17 @@ def test_a_linear_plant_gets_a_linear_model_with_its_delay():
     )
 
 
+@pytest.mark.parametrize("seed", [1, 7])
+def test_a_drift_does_not_choose_the_winner(seed):
+    rng = np.random.default_rng(seed)
+    u = np.repeat(rng.uniform(-1, 1, 100), 10)
+    clean = lfilter([0, 0.2, 0.1], [1, -1.4, 0.6], u)
+    drift = lfilter([0.03], [1, -0.995], rng.normal(size=1000))
+    study = sn.identify(sn.Data(u=u, y=clean + drift + 0.03 * rng.normal(size=1000)), **QUICK)
+    assert study.best is study.linear
+    assert np.std(study.best.simulate(sn.Data(u=u))[50:, 0] - clean[50:]) < 0.06 * clean.std()
+
+
 @pytest.mark.parametrize("pole", [0, 0.9, 1])
 def test_an_unrelated_output_gets_the_constant_model(pole):
     u, noise = np.random.default_rng(0).normal(size=(2, 500))
@@ -122,6 +133,14 @@ def test_an_unrelated_output_gets_the_constant_model(pole):
     study = sn.identify(data, **QUICK)
     assert "Nothing was found" in str(study)
     assert_allclose(study.best.simulate(data), data.y.mean())
+
+
+@pytest.mark.parametrize("seed", [575, 629])
+def test_a_random_walk_that_resembles_the_input_by_luck_is_no_finding(seed):
+    rng = np.random.default_rng(seed)
+    u = lfilter([1], [1, -0.99 * (seed == 629)], rng.normal(size=100))
+    data = sn.Data(u=u, y=lfilter([1], [1, -0.99], rng.normal(size=100)))
+    assert "Nothing was found" in str(sn.identify(data, **QUICK | {"families": []}))
 
 
 def test_an_unstable_plant_under_feedback_is_ranked_by_prediction():

@@ -38,12 +38,16 @@ class Entry:
 
         Pooled squares would let one fold decide: the one that hides what the rest never shows.
         """
-        sizes = [size_of(trial.errors) + 1e-300 for trial in self.trials[:n_folds]]
-        return float(np.exp(np.mean(np.log(sizes))))
+        return geometric_mean([size_of(trial.errors) for trial in self.trials[:n_folds]])
 
     def fit(self, n_folds: int | None = None) -> float:
         """Return its score as a percent fit."""
         return 100 * (1 - self.score(n_folds))
+
+
+def geometric_mean(sizes: Sequence[float]) -> float:
+    """Return the geometric mean of errors' sizes, any of which may be zero."""
+    return float(np.exp(np.mean(np.log(np.add(sizes, 1e-300)))))
 
 
 def ranked(entries: Iterable[Entry], n_folds: int) -> list[Entry]:

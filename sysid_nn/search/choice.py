@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from sysid_nn.arrays import complete_rows
+from sysid_nn.arrays import Array, complete_rows
 from sysid_nn.metrics import correlation_time
-from sysid_nn.search.board import Board, Entry
+from sysid_nn.search.board import Board, Entry, geometric_mean
+from sysid_nn.search.recipe import CONSTANT
 from sysid_nn.search.trial import size_of
 
 # Ratios of RMS error within which the simpler model wins: of another kind, and of the same kind.
@@ -17,26 +18,53 @@ _OUTFITS = 5.0
 # Of the output's spread. A drift seldom follows a step response this closely.
 _STEP_LIKE = 0.3
 # In units of chi-squared.
-_SIGNIFICANT = 10.0
+_SIGNIFICANT, _CONVINCING = 10.0, 40.0
+# With so few independent errors a drift may rule them, and their quick part gets this weight.
+_FEW, _QUICK = 15, 0.9
 
 
 def simplest_level(ranked: list[Entry]) -> Entry:
-    """Return the simplest of the candidates that are level with the first."""
-    n_folds, first = min(len(entry.trials) for entry in ranked), ranked[0]
-    scores = {entry: entry.score(n_folds) + 1e-6 for entry in ranked}
+    """Return the simplest of the candidates that are level with the best."""
+    scores = _past_the_drift(ranked)
+    first = min(scores, key=scores.__getitem__)
 
     def is_level(entry: Entry) -> bool:
         ratio = scores[entry] / scores[first]
         if first.recipe.is_nonlinear and not entry.recipe.is_nonlinear and ratio < _BY_CHANCE:
             lasting = correlation_time(entry.errors)
-            return ratio <= _LEVEL or not _is_significant(ratio, entry, lasting)
+            return ratio <= _LEVEL or _evidence(ratio, entry, lasting) <= _SIGNIFICANT
         return ratio <= _LEVEL
 
-    level = list(filter(is_level, ranked))
+    level = list(filter(is_level, scores))
     kind = min(entry.recipe.complexity for entry in level)
     level = [entry for entry in level if entry.recipe.complexity == kind]
-    close = [entry for entry in level if scores[entry] <= _LEVEL_IN_KIND * scores[level[0]]]
+    least = min(scores[entry] for entry in level)
+    close = [entry for entry in level if scores[entry] <= _LEVEL_IN_KIND * least]
     return min(close, key=lambda entry: entry.parameters)
+
+
+def _past_the_drift(ranked: list[Entry]) -> dict[Entry, float]:
+    """Return the scores to choose by: the held-out errors, unless a slow disturbance rules those.
+
+    A candidate that follows the drift by luck then comes first. So those that are not clearly
+    worse are judged by their errors' quick part, to which the drift adds little.
+    """
+    n_folds, first = min(len(entry.trials) for entry in ranked), ranked[0]
+    scores = {entry: entry.score(n_folds) + 1e-6 for entry in ranked}
+    lasting = correlation_time(first.errors)
+    if np.sum(~np.isnan(first.errors)) > _FEW * lasting:
+        return scores
+    carried = (lasting - 1) / (lasting + 1)
+
+    def quick_part(entry: Entry) -> float:
+        errors = (trial.errors for trial in entry.trials[:n_folds])
+        return geometric_mean([size_of(e[1:] - carried * e[:-1]) for e in errors]) + 1e-6
+
+    return {
+        entry: score ** (1 - _QUICK) * quick_part(entry) ** _QUICK
+        for entry, score in scores.items()
+        if _evidence(score / scores[first], first, lasting) <= 2 * _SIGNIFICANT
+    }
 
 
 def favourite(ranked: list[Entry]) -> Entry:
@@ -55,13 +83,13 @@ def favourite(ranked: list[Entry]) -> Entry:
 def beats(entry: Entry, other: Entry) -> bool:
     """Return whether one candidate's error is far below another's, and not by chance."""
     ratio = other.score() / entry.score()
-    return ratio > _FAR and _is_significant(ratio, other, correlation_time(other.errors))
+    return ratio > _FAR and _evidence(ratio, other, correlation_time(other.errors)) > _SIGNIFICANT
 
 
 def uses_the_input(entry: Entry, board: Board, seed: int) -> bool:
-    """Return whether a candidate does significantly worse on inputs from the wrong times.
+    """Return whether a candidate significantly beats the constant, and itself on shifted inputs.
 
-    Beating the constant proves nothing: the initial state alone does that on a drifting output.
+    The first alone proves nothing: the initial state does that on a drifting output.
     """
     training = board.folds[0].training
     if not training[0].inputs:
@@ -69,21 +97,27 @@ def uses_the_input(entry: Entry, board: Board, seed: int) -> bool:
     u, y = (np.concatenate(tables) for tables in zip(*((r.u, r.y) for r in training), strict=True))
     u = np.where(np.isnan(u), np.nanmean(u, axis=0), u)
 
-    def error_when_shifted(shift: int) -> float:
+    def errors_when_shifted(shift: int) -> Array:
         errors = []
         for trial, fold in zip(entry.trials, board.folds, strict=False):
             rows = (shift + np.arange(len(record)) for record in fold.held_out)
             wrong = (u.take(own, 0, mode="wrap") for own in rows)
             records = [r.replace(u=own) for r, own in zip(fold.held_out, wrong, strict=True)]
             errors.append(board.scoring.errors(trial.model, records))
-        return size_of(np.concatenate(errors))
+        return np.concatenate(errors)
 
-    shifts = np.random.default_rng(seed).integers(len(u), size=9)
-    usual = np.median([error_when_shifted(shift) for shift in shifts])
+    shifted = list(map(errors_when_shifted, np.random.default_rng(seed).integers(len(u), size=9)))
+    usual = np.median(list(map(size_of, shifted)))
+    if constant := board.entries[CONSTANT.name].trials[: len(entry.trials)]:
+        usual = min(usual, size_of(np.concatenate([trial.errors for trial in constant])))
     # Chance agreement lasts only as long as both the output and the error stay correlated.
     output = (y - np.nanmean(y, axis=0)) / board.scoring.spread
     lasting = min(correlation_time(entry.errors), correlation_time(output))
-    return _is_significant((usual + 1e-12) / (size_of(entry.errors) + 1e-12), entry, lasting)
+    in_levels = _evidence((usual + 1e-12) / (size_of(entry.errors) + 1e-12), entry, lasting)
+    # Two slow signals often agree by luck, but their increments do not.
+    own, *others = (size_of(np.diff(e, axis=0)) + 1e-12 for e in (entry.errors, *shifted))
+    in_increments = _evidence(float(np.median(others)) / own, entry, 1.0)
+    return in_levels > _SIGNIFICANT and in_levels + max(in_increments, 0.0) > _CONVINCING
 
 
 def explains_the_step(entry: Entry, board: Board) -> bool:
@@ -97,7 +131,6 @@ def explains_the_step(entry: Entry, board: Board) -> bool:
     return with_it < _STEP_LIKE * min(1.0, without)
 
 
-def _is_significant(ratio: float, entry: Entry, lasting: float) -> bool:
-    """Test a ratio of RMS errors, on as many samples as `entry` has, correlated this long."""
-    independent = np.sum(~np.isnan(entry.errors)) / lasting
-    return bool(2 * independent * np.log(ratio) > _SIGNIFICANT)
+def _evidence(ratio: float, entry: Entry, lasting: float) -> float:
+    """Return a ratio of RMS errors as chi-squared, on `entry`'s samples, correlated this long."""
+    return float(2 * np.sum(~np.isnan(entry.errors)) / lasting * np.log(ratio))
