@@ -12,6 +12,7 @@ from sysid_nn.data.record import Data
 from sysid_nn.engine.start import System, fit_state
 from sysid_nn.errors import DataError, DivergenceWarning, SettingError, whole_number
 from sysid_nn.immutable import Immutable
+from sysid_nn.operating_point import inputs_for, levels_of
 from sysid_nn.threads import single_threaded_blas
 from sysid_nn.training import Training
 
@@ -34,7 +35,7 @@ class Response(NamedTuple):
 class Model(Immutable, kw_only=True):
     """An immutable dynamic model, which takes and gives physical units.
 
-    A family provides `_system`, `_describe`, `to_control` and `linearize`, and `_predict` if it
+    A family provides `_system`, `_describe`, `to_control` and `_linearize`, and `_predict` if it
     can make use of measured outputs.
     """
 
@@ -110,9 +111,23 @@ class Model(Immutable, kw_only=True):
         """Return the model as a python-control system."""
         raise NotImplementedError
 
-    def linearize(self, u: Any = None) -> "LinearModel":
-        """Return the linear model at the equilibrium for constant inputs `u` (default `u0`)."""
-        raise NotImplementedError
+    def linearize(self, u: Any = None, *, y: Any = None) -> "LinearModel":
+        """Return the linear model at an equilibrium, which its `u0` and `y0` give.
+
+        That is the one for constant inputs `u`, by default `u0`. Given wanted outputs `y`, the
+        inputs that `u` leaves open are solved for. Each is a number, a list, or a dict by name.
+
+        >>> from sysid_nn import idpoly
+        >>> idpoly(B=[0, 1], F=[1, -0.5]).linearize(y=3.0).u0.round(6)
+        array([1.5])
+        """
+        if y is None:
+            return self._linearize(self._inputs_at(u))
+        signature = self.signature
+        given, wanted = levels_of("u", u, signature.inputs), levels_of("y", y, signature.outputs)
+        return self._linearize(
+            inputs_for(wanted, given, signature, lambda at: self._linearize(at).y0)
+        )
 
     @single_threaded_blas()
     @np.errstate(all="ignore")
@@ -145,6 +160,15 @@ class Model(Immutable, kw_only=True):
 
     def _system(self, dt: float) -> System:
         """Return the free-running model for data with this sample time."""
+        raise NotImplementedError
+
+    def _inputs_at(self, u: Any) -> Array:
+        """Return constant inputs as a user gave them, with `u0` for any that are left open."""
+        given = levels_of("u", u, self.signature.inputs)
+        return np.where(np.isnan(given), self.u0, given)
+
+    def _linearize(self, u: Array) -> "LinearModel":
+        """Return the linear model at the equilibrium for these constant inputs."""
         raise NotImplementedError
 
     def _describe(self) -> list[str]:

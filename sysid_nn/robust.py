@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from sysid_nn.arrays import Array, Mask
-from sysid_nn.data.faults import from_running_median, spikes, usual_size
+from sysid_nn.data.faults import from_running_median, output_spikes, usual_size
 from sysid_nn.data.record import Data
 from sysid_nn.model import Model
 
@@ -27,7 +27,7 @@ def fit_robustly(fit: Callable[[list[Data]], Fitted], records: list[Data]) -> Fi
 
     It refits without the samples beyond c, `training.outliers`, until they stay the same.
     """
-    aside = [_screened(record) for record in records]
+    aside = [output_spikes(record.u, record.y) for record in records]
     for remaining in reversed(range(_MOST_FITS)):
         kept = [r.replace(y=np.where(m, np.nan, r.y)) for r, m in zip(records, aside, strict=True)]
         model = fit(kept)
@@ -40,24 +40,6 @@ def fit_robustly(fit: Callable[[list[Data]], Fitted], records: list[Data]) -> Fi
         return model
     count = sum(int(mask.sum()) for mask in aside)
     return replace(model, training=replace(model.training, outliers=count))
-
-
-def _screened(record: Data) -> Mask:
-    """Return the spikes in the outputs, except in one whose spikes follow an input's."""
-    found = np.zeros(record.y.shape, bool)
-    pulses = [np.flatnonzero(spikes(column)) for column in record.u.T]
-    for own, column in zip(found.T, record.y.T, strict=True):
-        rows = np.flatnonzero(spikes(column))
-        if not any(_follow(rows, causes) for causes in pulses):
-            own[rows] = True
-    return found
-
-
-def _follow(effects: Any, causes: Any) -> bool:
-    """Return whether most causes have an effect at one and the same delay."""
-    after = np.searchsorted(effects, causes)
-    delays = effects[after[after < len(effects)]] - causes[after < len(effects)]
-    return bool(len(delays)) and 2 * np.bincount(delays).max() > len(causes)
 
 
 def _outliers(model: Model, record: Data, kept: Data) -> Mask:

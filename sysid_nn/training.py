@@ -64,7 +64,7 @@ class Training(Immutable, kw_only=True):
         from sysid_nn.plots.training import plot_errors
 
         if self.curve is None:
-            raise SettingError(f"There are no iterations to plot: the method was {self.method}.")
+            raise SettingError(f"There are no iterations to plot ({self.method}; {self.stop}).")
         return plot_errors(*self.curve.T)
 
     def summary(self, outputs: Sequence[str]) -> list[str]:

@@ -1,6 +1,8 @@
+import re
 import subprocess
 import sys
 
+import plants
 import pytest
 
 import sysid_nn as sn
@@ -24,6 +26,14 @@ def test_fit_prints_the_comparison_and_saves_what_is_asked(log, tmp_path, capsys
     assert (tmp_path / "fit.png").read_bytes().startswith(b"\x89PNG")
     assert main(["fit", log, *COLUMNS, *saving]) == 2
     assert "already exists" in capsys.readouterr().err
+
+
+def test_fit_finds_a_long_delay_and_can_leave_spikes_unscored(tmp_path, capsys):
+    table = plants.linear([0] * 9 + [1], [1, -0.8], noise=0.01).to_pandas()
+    table.iloc[350, 1] += 100
+    table.to_csv(log := str(tmp_path / "late.csv"))
+    assert main(["fit", log, "-u", "1", "-y", "2", "--despike"]) == 0
+    assert re.search(r"OE \[4 2 8\] +99\.", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(

@@ -149,6 +149,20 @@ def test_the_linearisation_follows_small_signals(model):
     assert_allclose(local[0], full[0], rtol=1e-6)
 
 
+def test_an_operating_point_can_be_given_by_the_wanted_output(model):
+    local = model.linearize(level := model.u0 + np.array([0.5, 0.02]))
+    assert_allclose(local.u0, level)
+    assert_allclose(
+        local.y0, model.simulate(sn.Data(u=np.tile(level, (300, 1)), dt=0.5))[-1], rtol=1e-6
+    )
+    found = model.linearize({"fan": level[1]}, y={"level": local.y0[0]})
+    assert_allclose(found.u0, level, rtol=1e-5)
+    if not isinstance(model.to_control(), control.StateSpace):
+        plant = model.to_control(at=level)
+        still = control.input_output_response(plant, DATA.time[:9], np.tile(level, (9, 1)).T)
+        assert_allclose(still.outputs.T, np.tile(local.y0, (9, 1)), rtol=1e-6)
+
+
 def test_survives_saving_and_pickling(model, tmp_path):
     sn.save(model, tmp_path / "model.json")
     for again in (sn.load(tmp_path / "model.json"), pickle.loads(pickle.dumps(model))):

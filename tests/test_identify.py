@@ -161,6 +161,15 @@ def test_a_step_test_gets_a_process_model(at):
     assert "Nothing was found" in str(sn.identify(sn.Data(u=t >= at, y=noise.cumsum()), **QUICK))
 
 
+def test_feedthrough_can_be_forbidden():
+    data = plants.linear([1, 0.5], [1, -0.5], n=200, noise=0.05)
+    data = data.replace(y=np.tanh(data.y))
+    for feedthrough in (None, False):
+        study = sn.identify(data, effort="quick", workers=1, feedthrough=feedthrough)
+        direct = [model.linearize().to_control().D.any() for model in study.models.values()]
+        assert direct == [feedthrough is None] * len(direct)
+
+
 def test_a_time_series_and_idle_or_copied_inputs():
     y = lfilter([1], [1, -1.2, 0.5], np.random.default_rng(0).normal(size=500))
     assert sn.identify(sn.Data(y=y), **QUICK).comparison.fit.iloc[0, 0] > 30

@@ -78,3 +78,19 @@ def test_overlays_keep_names_as_text(call):
     assert len(result.plot().axes[0].get_legend().get_texts()) == 2
     with pytest.raises(sn.SettingError):
         call([])
+
+
+@pytest.mark.parametrize(
+    ("model", "point", "message"),
+    [
+        (sn.idpoly(B=[0, 1], F=[1, -1]), {"u": 1.0}, "integrates"),
+        (sn.idpoly(B=[0, 1, -1]), {"y": 1.0}, "No constant input"),
+        (sn.idpoly(B=[0, 1]), {"u": 1.0, "y": 1.0}, "none is left"),
+        (sn.idpoly(B=[0, 1]), {"u": [1, 2]}, "1 number"),
+        (sn.idpoly(B=[0, 1]), {"u": {"pump": 1}}, "'pump'"),
+        (sn.idpoly(B=[0, 1]), {"u": "much"}, "number"),
+    ],
+)
+def test_an_impossible_operating_point_is_refused(model, point, message):
+    with pytest.raises(sn.SysidError, match=message):
+        model.linearize(**point)

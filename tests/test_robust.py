@@ -52,6 +52,31 @@ def test_a_sharp_response_to_pulses_is_kept(name):
     assert model.B[1] == pytest.approx(1, abs=0.01)
 
 
+def test_despiking_spares_responses_to_steps_and_is_not_put_off_by_a_glitch_in_the_input():
+    u = np.repeat(np.random.default_rng(0).normal(size=20), 30)
+    edges = sn.Data(u=u, y=lfilter([0, 0, 1, -1], [1], u) + 1e-3 * CLEAN.u[:, 0])
+    assert edges.despike() is edges
+    glitched = spiked(CLEAN.replace(u=CLEAN.u[:, 0] + 40 * (np.arange(600) == 9)), [200, 333], 50)
+    assert np.flatnonzero(np.isnan(glitched.despike().y)).tolist() == [200, 333]
+
+
+def test_spikes_neither_move_the_delay_nor_let_a_wrong_model_pass():
+    u = np.repeat(np.random.default_rng(0).normal(size=300), 5)
+    noise = 0.01 * np.random.default_rng(1).normal(size=1500)
+    clean = sn.Data(u=u, y=lfilter([0] * 5 + [0.05], [1, -0.95], u) + noise)
+    data = spiked(clean, [200, 700, 1100, 1300], 30)
+    assert sn.delayest(data) == sn.delayest(clean) == 5
+    tests = sn.resid(data, sn.oe(clean, 1, 1, 7))
+    assert not tests.passed and "spikes" in tests.verdict
+
+
+def test_compare_scores_spikes_and_says_so():
+    model, data = sn.oe(CLEAN, 1, 1), spiked(CLEAN, [40, 200], 50)
+    assert "2 spike(s)" in str(sn.compare(data, model))
+    result = sn.compare(data.despike(), model)
+    assert result.fit.iloc[0, 0] > 99 and "spike" not in str(result)
+
+
 def test_several_experiments_by_keyword(tmp_path):
     parts = [spiked(part, [100], 20) for part in CLEAN.split(300)]
     sn.save(sn.arx(data=parts, na=1, nb=1, loss="robust"), tmp_path / "model.json")

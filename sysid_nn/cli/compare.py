@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--horizon", type=int, metavar="K", help="predict K steps ahead (default: free run)"
     )
     options.add_warmup(parser)
+    options.add_despike(parser)
     parser.add_argument(
         "--min-fit",
         type=float,
@@ -36,6 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     models = options.load_models(arguments)
     options.check_writable(arguments, arguments.plot, arguments.report)
     data = options.read_for(next(iter(models.values())), arguments, outputs=True)
+    data = data.despike() if arguments.despike else data
     result = sn.compare(data, models, arguments.horizon, arguments.warmup)
     print(json.dumps(options.scores(result), indent=1) if arguments.json else result)
     if arguments.plot:

@@ -30,8 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--nk",
         type=int,
         nargs="+",
-        default=[1],
-        help="delay in samples, or one an input (default: 1)",
+        help="delay in samples, or one an input (default: 1, or later if the data shows that)",
     )
     parser.add_argument(
         "--loss", choices=("squared", "robust"), default="squared", help="robust sets spikes aside"
@@ -39,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     orders.add_argument("--units", type=int, default=10, help="the net's units (default: 10)")
     parser.add_argument("--seed", type=int, default=0, help="for the net's start (default: 0)")
     options.add_warmup(parser)
+    options.add_despike(parser)
     parser.add_argument(
         "--plot", type=Path, metavar="FILE", help="save the plot: .png, .svg or .pdf"
     )
@@ -50,6 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Run the command."""
+    from sysid_nn.search.prepare import input_delays
+
     paths = [arguments.save / name for name in _FILES] if arguments.save else []
     options.check_writable(arguments, arguments.plot, *paths)
     data = options.read_log(arguments.file, arguments)
@@ -59,11 +61,9 @@ def run(arguments: argparse.Namespace) -> int:
         est, val = data.split(
             int(arguments.split) if arguments.split.is_integer() else arguments.split
         )
-    na, nb, nk = (
-        arguments.na,
-        arguments.nb,
-        arguments.nk if len(arguments.nk) > 1 else arguments.nk[0],
-    )
+    # The first of several coefficients is easily missed, so begin a sample early.
+    delays = arguments.nk or [max(delay - 1, 1) for delay in input_delays([est])]
+    na, nb, nk = arguments.na, arguments.nb, delays if len(delays) > 1 else delays[0]
     models = [
         sn.oe(est, nb, na, nk, loss=arguments.loss),
         sn.nlarx(
@@ -77,7 +77,9 @@ def run(arguments: argparse.Namespace) -> int:
         ),
         sn.impulseest(est, loss=arguments.loss),
     ]
-    result = sn.compare(val, models, warmup=arguments.warmup)
+    result = sn.compare(
+        val.despike() if arguments.despike else val, models, warmup=arguments.warmup
+    )
     scored_on = arguments.validation or f"the other {len(val)}"
     print(f"{data}\n\nFitted on {len(est)} samples, and validated on {scored_on}.\n{result}")
     for model, path in zip(models, paths, strict=False):

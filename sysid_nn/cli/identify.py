@@ -32,6 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("linear", "nlarx", "nlhw", "nlwh", "nlss", "ensemble"),
         help="try only these, beside the linear models",
     )
+    parser.add_argument(
+        "--no-feedthrough",
+        dest="feedthrough",
+        action="store_const",
+        const=False,
+        help="let no input act within its own sample, as a feedback loop may need",
+    )
     options.add_warmup(parser, "20")
     parser.add_argument("--workers", type=int, metavar="N", help="processes (default: every core)")
     parser.add_argument("--seed", type=int, default=0, help="for the nets' starts (default: 0)")
@@ -49,7 +56,8 @@ def run(arguments: argparse.Namespace) -> int:
     options.check_writable(arguments, arguments.report, *paths)
     data = options.read_log(arguments.file, arguments)
     validation = arguments.validation and options.read_log(arguments.validation, arguments)
-    given = {name: getattr(arguments, name) for name in ("families", "warmup", "workers", "seed")}
+    names = ("families", "feedthrough", "warmup", "workers", "seed")
+    given = {name: getattr(arguments, name) for name in names}
     study = sn.identify(
         data, validation, arguments.effort, **{k: v for k, v in given.items() if v is not None}
     )

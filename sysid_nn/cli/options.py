@@ -117,6 +117,11 @@ def add_warmup(parser: argparse.ArgumentParser, default: str = "from all") -> No
     )
 
 
+def add_despike(parser: argparse.ArgumentParser) -> None:
+    """Add `--despike`."""
+    parser.add_argument("--despike", action="store_true", help="do not score the outputs' spikes")
+
+
 def add_force(parser: argparse.ArgumentParser) -> None:
     """Add `--force`."""
     parser.add_argument("--force", action="store_true", help="overwrite files that already exist")

@@ -138,8 +138,8 @@ def matched(record: Data, inputs: Channels, outputs: Channels, dt: float) -> tup
     """Return a record's u and y in the order of these channels. A `dt` of 0 takes any."""
     if dt and abs(record.dt / dt - 1) > _SAME_DT:
         raise DataError(
-            f"The data's sample time is {record.dt:g}, but {dt:g} is needed. Use "
-            f"data.resample({dt:g}), or give the right dt when you make or read the data."
+            f"The data's sample time is {record.dt:g}, but {dt:g} is needed. Give the right dt "
+            f"when you make or read the data, or use data.resample({dt:g})."
         )
     u = record.u.take(inputs.positions_in(record.input_channels, "input"), axis=1)
     if not record.outputs:

@@ -2,10 +2,13 @@
 
 import numpy as np
 
-from sysid_nn.arrays import Array, Mask, bridged, stretches
+from sysid_nn.arrays import Array, Indices, Mask, bridged, stretches
 
 # The size that nine in ten normal deviates stay below.
 _NINE_IN_TEN = 1.645
+# Of an output's variance.
+_HARMFUL = 0.005
+_SOON = 30
 
 
 def from_running_median(signal: Array, window: int) -> Array:
@@ -34,6 +37,40 @@ def spikes(signal: Array) -> Mask:
     # A quantised signal flickers by its smallest change.
     usual = max(usual_size(changes), moves.min() if len(moves) > 0.05 * len(changes) else 0)
     return np.abs(from_running_median(signal, 5)) > 6 * usual
+
+
+def output_spikes(u: Array, y: Array) -> Mask:
+    """Return the spikes in the outputs, except in one whose spikes follow an input's events."""
+    found = np.column_stack([spikes(column) for column in y.T])
+    if not found.any():
+        return found
+    pulses = [np.flatnonzero(spikes(column)) for column in u.T]
+    edges = [np.flatnonzero(np.diff(column)) for column in u.T]
+    for own in found.T:
+        rows = np.flatnonzero(own)
+        own &= not any(2 * _in_step(rows, causes) > len(causes) for causes in pulses)
+        own &= not any(_in_step(rows, causes) > max(len(causes) / 4, 2) for causes in edges)
+    return found
+
+
+def harmful_spikes(u: Array, y: Array) -> Mask:
+    """Return the `output_spikes` that are large enough, beside the noise, to sway a fit."""
+    found = output_spikes(u, y)
+    for own, column in zip(found.T, y.T, strict=True):
+        if own.any():
+            roughness = from_running_median(column, 5)
+            excess = np.sum(roughness[own] ** 2) / len(column)
+            own &= excess > max(_HARMFUL * np.nanvar(column), usual_size(roughness) ** 2)
+    return found
+
+
+def _in_step(effects: Indices, causes: Indices) -> int:
+    """Return how many causes have an effect at one and the same delay."""
+    after = np.searchsorted(effects, causes)
+    answered = after < len(effects)
+    counts = np.bincount(effects[after[answered]] - causes[answered])
+    # One effect has some delay after any earlier cause, so it has to come soon.
+    return int(counts[(counts > 1) | (np.arange(len(counts)) <= _SOON)].max(initial=0))
 
 
 def clipped(signal: Array) -> Mask:

@@ -1,5 +1,7 @@
 """`inspect`: a log as it was understood, and what in it would harm a fit."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, overload
@@ -47,7 +49,7 @@ class Inspection:
     findings: tuple[str, ...]
     marks: dict[str, dict[str, Mask]]
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         """Plot each channel, with the samples that the findings speak of marked."""
         from sysid_nn.plots.faults import plot_faults
 

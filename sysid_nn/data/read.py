@@ -1,5 +1,7 @@
 """`read`: a record from a log file or a DataFrame."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 

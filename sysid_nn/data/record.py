@@ -9,6 +9,7 @@ import numpy as np
 
 from sysid_nn.arrays import Array, as_columns, bridged
 from sysid_nn.data.channels import Channels, quoted
+from sysid_nn.data.faults import harmful_spikes
 from sysid_nn.errors import DataError, SettingError, one_of, positive_number
 
 if TYPE_CHECKING:
@@ -156,6 +157,19 @@ class Data:
             column -= basis @ np.linalg.lstsq(basis[seen], column[seen], rcond=None)[0]
         return self._with_table(table, f"removed a {kind} trend from each channel")
 
+    def despike(self) -> "Data":
+        """Mark as missing the outputs' spikes that would sway a fit or a score.
+
+        A record that has none is returned as it is. Spikes that follow an input's pulses stay.
+
+        >>> Data(y=np.sin(np.arange(99) / 9) + 5 * (np.arange(99) == 40)).despike().notes
+        ('1 spike(s) in the outputs are marked as missing',)
+        """
+        if not self.outputs or not (found := harmful_spikes(self.u, self.y)).any():
+            return self
+        note = f"{found.sum()} spike(s) in the outputs are marked as missing"
+        return self._with_table(np.hstack([self.u, np.where(found, np.nan, self.y)]), note)
+
     def resample(self, dt: float) -> "Data":
         """Return the record at another sample time, low-pass filtered against aliasing.
 
@@ -206,6 +220,9 @@ class Data:
     def _with_table(self, table: Array, note: str, **changes: Any) -> "Data":
         u, y = np.hsplit(table, [len(self.inputs)])
         return self.replace(u=u, y=y, notes=(*self.notes, note), **changes)
+
+    # Slicing must not make NumPy take a record for a list.
+    __iter__ = None
 
     def __len__(self) -> int:
         return len(self.u)

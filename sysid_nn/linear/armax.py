@@ -1,5 +1,7 @@
 """`armax` and `bj`: polynomial models with a model of the noise."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 import numpy as np

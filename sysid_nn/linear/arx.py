@@ -1,5 +1,7 @@
 """`arx`: a polynomial model by linear least squares."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 import numpy as np

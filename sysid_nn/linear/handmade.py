@@ -3,6 +3,8 @@
 Each takes `inputs` and `outputs` as names, and `u0` and `y0` as the operating point.
 """
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np

@@ -1,5 +1,7 @@
 """`impulseest`: an impulse response with a Gaussian-process prior."""
 
+from __future__ import annotations
+
 from itertools import repeat
 from numbers import Integral
 from typing import Literal

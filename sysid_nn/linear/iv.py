@@ -1,5 +1,7 @@
 """`iv`: an ARX structure by instrumental variables, which coloured noise does not bias."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import NamedTuple
 

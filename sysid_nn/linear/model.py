@@ -1,6 +1,7 @@
 """What every linear model shares: simulation, prediction and export from its realization."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -91,9 +92,18 @@ class LinearModel(Model, kw_only=True):
         names = channels.names if channels.named else None
         return record.replace(y=outputs + errors * spread, outputs=names, units=units)
 
-    def linearize(self, u: Any = None) -> "LinearModel":
-        """Return the model itself, which is the same at every operating point."""
-        return self
+    def _linearize(self, u: Array) -> "LinearModel":
+        """Return the same dynamics, in deviations from another equilibrium."""
+        if (u == self.u0).all():
+            return self
+        plant = self._realization(self.dt, False) if self.dt else self._continuous()[0]
+        moved = self.signature.u_scale.apply(u)
+        at_rest, drive = bool(self.dt) * np.eye(len(plant.A)) - plant.A, plant.B @ moved
+        state = np.linalg.lstsq(at_rest, drive)[0]
+        if np.linalg.norm(at_rest @ state - drive) > 1e-6 * np.linalg.norm(drive):
+            raise SettingError(f"The model integrates, and has no equilibrium at u = {u}. Use u0.")
+        settled = self.signature.y_scale.undo(plant.C @ state + plant.D @ moved)
+        return replace(self, signature=self.signature.centred_on(u, settled))
 
     def _realize(self, dt: float, predictor: bool) -> Realization:
         """Return the scaled model for data at `dt`; as a predictor, with its noise model if any."""
@@ -190,10 +200,18 @@ def uncertain_terms(
     return terms(coefficients, marked, digits)
 
 
-def safe_digits(denominator: Array) -> int:
-    """Return how many digits to print, so that rounding moves no root across the unit circle."""
-    if not np.isfinite(denominator).all() or not denominator.any():
+def safe_digits(coefficients: Array, roots: Callable[[Array], Any] = np.roots) -> int:
+    """Return how many digits to print, so that rounding moves no root across the unit circle.
+
+    >>> safe_digits(np.poly([0.5, 0.3])), safe_digits(np.poly([0.99912, 0.99876, 0.99543]))
+    (6, 11)
+    """
+
+    def margins(digits: int) -> Array:
+        rounded = [float(f"{value:.{digits}g}") for value in coefficients.flat]
+        return np.sort(1 - np.abs(roots(np.reshape(rounded, coefficients.shape))))
+
+    if not np.isfinite(coefficients).all():
         return 6
-    nearest = np.exp(1j * np.angle(np.roots(denominator)))
-    margin = np.abs(np.polyval(denominator, nearest)).min(initial=1.0) / np.abs(denominator).sum()
-    return int(np.clip(3 - np.log10(margin + 1e-17), 6, 17))
+    exact = margins(17)
+    return next(d for d in range(6, 18) if np.allclose(margins(d), exact, rtol=0.01, atol=1e-12))

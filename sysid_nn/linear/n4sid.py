@@ -1,5 +1,7 @@
 """`n4sid`: a state-space model by linear algebra alone, with its own horizon and order."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache

@@ -1,5 +1,7 @@
 """`oe`: the linear model with the least simulation error."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 import numpy as np

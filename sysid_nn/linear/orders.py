@@ -1,5 +1,7 @@
 """`delayest` and `order_search`: many ARX fits from one pass over the data."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -45,14 +47,15 @@ def delayest(data: Records, *, max_delay: int | None = None, per_output: bool = 
     Orders and delays are searched together, up to `max_delay` samples (by default 100, or a fifth
     of a short record, and further if that finds nothing). An input gets its least delay to any
     output, or with `per_output` a matrix (ny, nu). An input with no visible effect gets 1; if no
-    input has one, the data is refused.
+    input has one, the data is refused. Spikes in the outputs are left out.
 
     >>> from sysid_nn import Data, prbs
     >>> delayest(Data(u=prbs(255), y=np.roll(prbs(255), 7)))
     array([7])
     """
-    signature = with_inputs(data, "A delay").signature
-    scaled = (signature.scaled(record) for record in as_records(data))
+    records = [record.despike() for record in as_records(data)]
+    signature = with_inputs(records, "A delay").signature
+    scaled = (signature.scaled(record) for record in records)
     segments = [Segment(bridged(u), y) for u, y in scaled if len(u)]
     longest = max(len(segment.u) for segment in segments)
     most = min(100, longest // 5) if max_delay is None else whole_number("max_delay", max_delay)
@@ -180,7 +183,7 @@ def _with_history(segment: Segment, depth: int) -> Segment:
 class OrderSearch:
     """`table` has a row for each ARX structure, best first by `criterion`; `model` is the best."""
 
-    table: "pd.DataFrame"
+    table: pd.DataFrame
     criterion: str
     model: PolynomialModel
 
@@ -189,7 +192,7 @@ class OrderSearch:
         """The best `na`, `nb` and `nk`, as keywords for an estimator."""
         return _structure(self.table, 0)
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         """Plot the loss against the number of parameters, and mark each criterion's choice."""
         from sysid_nn.plots.analysis import plot_orders
 
@@ -279,5 +282,5 @@ def _orders(name: str, orders: Any) -> list[int]:
     return sorted({whole_number(name, n) for n in (orders if np.iterable(orders) else [orders])})
 
 
-def _structure(table: "pd.DataFrame", row: int) -> dict[str, Any]:
+def _structure(table: pd.DataFrame, row: int) -> dict[str, Any]:
     return {name: table[name].tolist()[row] for name in ("na", "nb", "nk")}

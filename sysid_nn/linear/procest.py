@@ -1,5 +1,7 @@
 """`procest`: a gain, time constants and a dead time."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from typing import Any
 

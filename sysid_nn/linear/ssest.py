@@ -1,5 +1,7 @@
 """`ssest`: a state-space model, started by the subspace method and refined on its own error."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple

@@ -125,7 +125,7 @@ class StateSpaceModel(LinearModel, kw_only=True):
         lines = [f"{left} = A x + B u{noise},  y = C x + D u + e"]
         errors = np.zeros(len(flattened(self._matrices.values())))
         errors[self._where] = 0.0 if self.covariance is None else self.standard_errors
-        digits = safe_digits(np.poly(self.A)) if self.dt and len(self.A) else 6
+        digits = safe_digits(self.A, np.linalg.eigvals) if self.dt and len(self.A) else 6
         for letter, spread in self._shaped(errors).items():
             lines += _rows(letter, self._matrices[letter], spread, digits if letter == "A" else 6)
         return lines + self._describe_operating_point()

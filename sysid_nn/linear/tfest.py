@@ -1,5 +1,7 @@
 """`tfest`: a continuous-time transfer function."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from sysid_nn.data.experiments import Records

@@ -1,5 +1,7 @@
 """`regress`: a net as a static function of the columns of a table."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, overload
 
@@ -29,7 +31,7 @@ _NO_STATE = np.zeros(0)
 
 
 @overload
-def regress(X: Any, y: Any, net: GP, *, starts: int = ..., seed: int = ...) -> "GPFunction": ...  # type: ignore[overload-overlap]
+def regress(X: Any, y: Any, net: GP, *, starts: int = ..., seed: int = ...) -> GPFunction: ...  # type: ignore[overload-overlap]
 @overload
 def regress(
     X: Any,
@@ -59,7 +61,7 @@ def regress(
     max_iterations: int = 200,
     test: tuple[Any, Any] | None = None,
     seed: int = 0,
-) -> "StaticFunction | GPFunction":
+) -> StaticFunction | GPFunction:
     """Fit `y = offset + linear @ x + net(x)` to the rows of `X` (N, n) and `y` (N,) or (N, ny).
 
     Only a `SigmoidNet` has the linear term, unless `linear` says otherwise. A row with a missing

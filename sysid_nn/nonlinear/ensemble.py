@@ -58,17 +58,25 @@ class Ensemble(Model, kw_only=True):
 
         return self._each(data, spread)
 
-    def to_control(self) -> "control.NonlinearIOSystem":
-        """Return the members side by side in absolute units. None is left out if it diverges."""
+    def to_control(self, *, at: Any = None) -> "control.NonlinearIOSystem":
+        """Return the members side by side in absolute units. None is left out if it diverges.
+
+        The state is zero at rest: at the equilibrium for the constant inputs `at`, or for `u0`.
+        """
         import control
 
-        systems = [member.to_control() for member in self.members]
+        members: list[Any] = [
+            member.linearize(at) if isinstance(member, LinearModel) else member
+            for member in self.members
+        ]
+        systems = [
+            member.to_control() if isinstance(member, LinearModel) else member.to_control(at=at)
+            for member in members
+        ]
         ends = np.cumsum([system.nstates for system in systems])
 
         def parts(x: Array, u: Array) -> Iterator[tuple[Any, Array, Array, Array | float]]:
-            for member, system, state in zip(
-                self.members, systems, np.split(x, ends[:-1]), strict=True
-            ):
+            for member, system, state in zip(members, systems, np.split(x, ends[:-1]), strict=True):
                 u0, y0 = (member.u0, member.y0) if isinstance(member, LinearModel) else (0.0, 0.0)
                 yield system, state, u - u0, y0
 
@@ -82,18 +90,17 @@ class Ensemble(Model, kw_only=True):
             **signal_names(self.signature),
         )
 
-    def linearize(self, u: Any = None) -> StateSpaceModel:
-        """Return the mean of the members' linear models at constant inputs `u` (default `u0`)."""
-        level = self.u0 if u is None else np.ravel(u).astype(float)
-        models = [member.linearize(level) for member in self.members]
+    def _linearize(self, u: Array) -> StateSpaceModel:
+        """Return the mean of the members' linear models."""
+        models = [member.linearize(u) for member in self.members]
         systems = [plant_of(model)[0] for model in models]
-        settled = [_settled(model, level) for model in models]
+        settled = [model.y0 for model in models]
         ranks = np.argsort(np.argsort(settled, axis=0), axis=0)
         counted = (ranks >= self.trim) & (ranks < len(models) - self.trim)
         shares = (counted / counted.sum(axis=0))[..., None]
         kept = [pair for pair in zip(systems, shares, strict=True) if pair[1].any()]
         return StateSpaceModel(
-            signature=self.signature.centred_on(level, trimmed_mean(settled, self.trim)),
+            signature=self.signature.centred_on(u, trimmed_mean(settled, self.trim)),
             A=block_diag(*(system.A for system, _ in kept)),
             B=np.vstack([system.B for system, _ in kept]),
             C=np.hstack([share * system.C for system, share in kept]),
@@ -110,13 +117,6 @@ class Ensemble(Model, kw_only=True):
         lines = [f"{k}: {member.name}" for k, member in enumerate(self.members, start=1)]
         trimming = f"At each sample the {self.trim} highest and lowest are left out."
         return lines + [trimming] * bool(self.trim)
-
-
-def _settled(model: LinearModel, u: Array) -> Array:
-    """Return a linear model's outputs at rest under these inputs."""
-    if (u == model.u0).all():
-        return model.y0
-    return model.y0 + np.atleast_2d(model.to_control().dcgain()) @ (u - model.u0)
 
 
 def trimmed_mean(tables: Sequence[Array], trim: int) -> Array:

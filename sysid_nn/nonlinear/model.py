@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sysid_nn.arrays import Array, as_columns, triangle
+from sysid_nn.arrays import Array, triangle
 from sysid_nn.engine.graph import Graph
 from sysid_nn.engine.start import System
 from sysid_nn.errors import SettingError
@@ -38,41 +38,44 @@ class GraphModel(Model, kw_only=True):
         still = np.zeros((1, len(self.inputs)))
         return self.signature.y_scale.undo(self._system(self.dt).run(self.rest, still)[0])
 
-    def to_control(self) -> "control.NonlinearIOSystem":
-        """Return the python-control system, in absolute units. Its state is zero at rest."""
+    def to_control(self, *, at: Any = None) -> "control.NonlinearIOSystem":
+        """Return the python-control system, in absolute units.
+
+        Its state is zero at rest: at the equilibrium for the constant inputs `at`, or for `u0`.
+        """
         import control
 
         graph, u_scale, y_scale = self.graph, self.signature.u_scale, self.signature.y_scale
+        rest = self.rest if at is None else self._equilibrium(self._inputs_at(at))
 
         def signals(x: Array, u: Array) -> Array:
-            return graph.signals(graph.parameters, self.rest + x, u_scale.apply(np.atleast_2d(u)))
+            return graph.signals(graph.parameters, rest + x, u_scale.apply(np.atleast_2d(u)))
 
         return control.nlsys(
-            lambda t, x, u, params: graph.states_before(signals(x, u), graph.depth + 1) - self.rest,
+            lambda t, x, u, params: graph.states_before(signals(x, u), graph.depth + 1) - rest,
             lambda t, x, u, params: y_scale.undo(signals(x, u)[-1, graph.observed]),
-            states=len(self.rest),
+            states=len(rest),
             dt=float(self.dt),
             **signal_names(self.signature),
         )
 
-    def linearize(self, u: Any = None) -> StateSpaceModel:
-        """Return the linear model at the equilibrium for constant inputs `u` (default `u0`)."""
-        graph, signature = self.graph, self.signature
-        level = self.u0 if u is None else as_columns(np.ravel(u), "u")[:, 0]
-        if len(level) != len(self.inputs) or np.isnan(level).any():
-            raise SettingError(f"u must be {len(self.inputs)} number(s), one for each input.")
-        state, found = equilibrium(graph, signature.u_scale.apply(level), self.rest)
+    def _equilibrium(self, u: Array) -> Array:
+        state, found = equilibrium(self.graph, self.signature.u_scale.apply(u), self.rest)
         if not found:
             raise SettingError(
-                f"The model has no equilibrium near its data at u = {level}; it may integrate. "
+                f"The model has no equilibrium near its data at u = {u}; it may integrate. "
                 "Choose an input at which the plant comes to rest."
             )
-        table, slopes = one_step(graph, state, signature.u_scale.apply(level))
+        return state
+
+    def _linearize(self, u: Array) -> StateSpaceModel:
+        graph, signature, state = self.graph, self.signature, self._equilibrium(u)
+        table, slopes = one_step(graph, state, signature.u_scale.apply(u))
         a, b = np.hsplit(graph.states_before(slopes, graph.depth + 1), [len(state)])
         c, d = np.hsplit(slopes[-1, graph.observed], [len(state)])
         settled = signature.y_scale.undo(table[-1, graph.observed])
         return StateSpaceModel.from_scaled(
-            signature.centred_on(level, settled), Realization(a, b, c, d)
+            signature.centred_on(u, settled), Realization(a, b, c, d)
         )
 
     def _system(self, dt: float) -> System:

@@ -1,5 +1,7 @@
 """`nlarx`: a net on past inputs and outputs."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal

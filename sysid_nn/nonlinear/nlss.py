@@ -1,5 +1,7 @@
 """`nlss`: a state-space model with a net beside its linear part."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import replace
 

@@ -1,5 +1,7 @@
 """`nlwh`: a filter, a curve, and a second filter."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from itertools import islice, product
 from typing import Any, NamedTuple

@@ -1,5 +1,7 @@
 """`least_squares`: the optimiser, for a residual function of your own."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from functools import partial
 from typing import Any

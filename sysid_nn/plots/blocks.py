@@ -1,6 +1,7 @@
 """The blocks of a block-oriented model, side by side."""
 
 from collections.abc import Sequence
+from math import ceil
 from typing import NamedTuple
 
 from matplotlib.figure import Figure
@@ -20,14 +21,14 @@ class Panel(NamedTuple):
 
 
 def plot_blocks(blocks: Sequence[Panel]) -> Figure:
-    """Plot each block in its own panel, four to a row."""
-    n_columns = min(len(blocks), 4)
-    figure, grid = panels(-(-len(blocks) // n_columns), n_columns, height=2.6, share_x=False)
+    """Plot each block in its own panel, in even rows of up to four."""
+    n_rows = ceil(len(blocks) / 4)
+    figure, grid = panels(n_rows, ceil(len(blocks) / n_rows), height=2.6, share_x=False)
     for axes, block in zip(grid.ravel(), blocks, strict=False):
         draw = axes.loglog if block.is_filter else axes.plot
         draw(block.x, block.y, color=colour(int(not block.is_filter)))
         axes.set(title=text(block.title), xlabel=text(block.x_label))
-        axes.set_ylabel("magnitude" if block.is_filter else "value")
+        axes.set_ylabel("magnitude" if block.is_filter else "output")
     for axes in grid.ravel()[len(blocks) :]:
         axes.remove()
     return figure

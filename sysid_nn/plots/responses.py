@@ -38,14 +38,17 @@ class Layout(NamedTuple):
             if row in rows and column in columns:
                 yield k, rows.index(row), columns.index(column)
 
-    def finish(self, figure: Figure, grid: Any, x_label: str, banded: bool) -> Figure:
+    def finish(
+        self, figure: Figure, grid: Any, x_label: str, banded: bool, styles: Sequence[str] = ()
+    ) -> Figure:
         """Add the title, the inputs' names and the legend."""
         for top, bottom, label in zip(grid[0], grid[-1], self.inputs, strict=True):
             top.set_title(text(f"from {label}"), fontsize="medium")
             bottom.set_xlabel(x_label)
         regions = f", with {100 * self.confidence:g}% confidence regions" * banded
         figure.suptitle(self.title + regions, x=0.01, ha="left", fontsize="medium")
-        handles = [Line2D([], [], color=colour(k)) for k in range(len(self.names))]
+        styles = styles or ["line"] * len(self.names)
+        handles = [Line2D([], [], color=colour(k), **_STYLES[s]) for k, s in enumerate(styles)]
         legend(grid[0, -1], handles, self.names)
         return figure
 
@@ -92,7 +95,8 @@ def plot_bode(gains: Sequence[Line], phases: Sequence[Line], layout: Layout) -> 
         draw(below, _same_turn({k: phases[k].of(i, j, logarithmic=True) for k, i, j in paths}))
         grid[2 * row, 0].set_ylabel(text(f"gain to\n{layout.outputs[row]}"))
         grid[2 * row + 1, 0].set_ylabel("phase [degrees]")
-    return layout.finish(figure, grid, FREQUENCY, any(line.reach is not None for line in gains))
+    banded = any(line.reach is not None for line in gains)
+    return layout.finish(figure, grid, FREQUENCY, banded, [line.style for line in gains])
 
 
 def draw(axes: Axes, lines: dict[int, Line], logarithmic: bool = False) -> None:

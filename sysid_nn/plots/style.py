@@ -1,5 +1,6 @@
 """The look that all plots share. Users' text passes through here, so that it stays text."""
 
+import re
 from collections.abc import Sequence
 from textwrap import fill
 from typing import Any
@@ -44,9 +45,15 @@ def panels(
 
 def legend(axes: Axes, handles: Sequence[Any], labels: Sequence[str]) -> None:
     """Put a legend beside the axes, where it hides no data."""
-    # The zero-width space keeps Matplotlib from dropping a label that starts with an underscore.
-    shown = [text(fill("\u200b" * label.startswith("_") + label, 26)) for label in labels]
+    shown = list(map(_wrapped, labels))
     axes.legend(handles, shown, loc="upper left", bbox_to_anchor=(1.0, 1.0), frameon=False)
+
+
+def _wrapped(label: str) -> str:
+    """Break a long label into lines, but not within orders or at an equals sign."""
+    unbroken = re.sub(r"\[[\d\[\]; ]*\]| = ", lambda part: part[0].replace(" ", "\0"), label)
+    # The zero-width space keeps Matplotlib from dropping a label that starts with an underscore.
+    return text(fill("\u200b" * label.startswith("_") + unbroken, 26).replace("\0", " "))
 
 
 def thinned(time: Array, values: Array) -> tuple[Array, Array]:

@@ -1,5 +1,7 @@
 """`write_report`: one HTML file that shows how far some models can be trusted."""
 
+from __future__ import annotations
+
 import base64
 import io
 from collections.abc import Callable, Mapping, Sequence
@@ -78,7 +80,7 @@ def write_page(
     write_text(path, page)
 
 
-def _picture(draw: Callable[[], "Figure"]) -> str:
+def _picture(draw: Callable[[], Figure]) -> str:
     """Return a figure as a data URL: a picture can run no script, whatever its labels say."""
     import matplotlib.pyplot as plt
 

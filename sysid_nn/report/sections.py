@@ -28,14 +28,18 @@ def verdict(result: Comparison) -> list[str]:
     return [f"The best fit on this data is that of {best}: {fits}.", *diverged]
 
 
-def records(estimation: list[Data], validation: list[Data]) -> Iterator[tuple[str, Any]]:
-    """Yield a title and the inspection of each record, or of the first few of many."""
+def records(estimation: list[Data], validation: list[Data]) -> Iterator[tuple[str, list[str], Any]]:
+    """Yield a title, the notes and the inspection of each record, or of the first few of many."""
+    # Parts of one log all carry its notes.
+    told: set[str] = set()
     for role, listed in (("Estimation", estimation), ("Validation", validation)):
         for k, record in enumerate(listed[:_MOST_RECORDS_SHOWN], start=1):
             yield (
                 f"{role} data" + f", experiment {k} of {len(listed)}" * (len(listed) > 1),
+                [note for note in record.notes if note not in told],
                 inspect(record),
             )
+            told.update(record.notes)
 
 
 def horizons(data: list[Data], models: Mapping[str, Model], warmup: int | None) -> pd.DataFrame:

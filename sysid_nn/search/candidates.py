@@ -55,17 +55,18 @@ class Plant(NamedTuple):
     n_inputs: int
     n_outputs: int
     delays: tuple[int, ...]
+    least_delay: int
     is_long: bool
     is_step_test: bool
 
     def nk(self, earlier: int = 0) -> Any:
         """Return the delays as an order, moved `earlier` by some samples."""
-        return _as_order([max(delay - earlier, 0) for delay in self.delays])
+        return _as_order([max(delay - earlier, self.least_delay) for delay in self.delays])
 
     @property
     def cautious_nk(self) -> Any:
         """The delays, early enough for states to make up the rest, with no new feedthrough."""
-        return _as_order([max(delay - 3, min(delay, 1)) for delay in self.delays])
+        return _as_order([max(delay - 3, min(delay, 1), self.least_delay) for delay in self.delays])
 
 
 def _as_order(delays: list[int]) -> Any:
@@ -82,16 +83,17 @@ def linear_candidates(plant: Plant, effort: Effort) -> Iterator[Recipe]:
     if plant.is_step_test:
         yield from (recipe("procest", kind) for kind in ("P1D", "P2D", "P2DU", "P2DZ", "P1DI"))
         return
-    yield recipe("impulseest")
-    yield recipe("n4sid")
+    direct = {"feedthrough": False} if plant.least_delay else {}
+    yield recipe("impulseest", nk=1) if direct else recipe("impulseest")
+    yield recipe("n4sid", **direct)
     for n in orders:
         yield recipe("oe", n, n, plant.nk())
         yield recipe("arx", n, n, plant.nk())
         if effort.level:
             yield recipe("oe", n + 2, n, plant.nk(earlier=2))
-            yield recipe("ssest", n)
+            yield recipe("ssest", n, **direct)
     if effort.level:
-        yield recipe("ssest")
+        yield recipe("ssest", **direct)
         yield recipe("armax", 2, 2, 2, plant.nk())
 
 

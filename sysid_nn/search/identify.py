@@ -1,5 +1,7 @@
 """`identify`: from a record to the best model, with no settings."""
 
+from __future__ import annotations
+
 from collections.abc import Collection
 from typing import Literal
 
@@ -8,7 +10,7 @@ from sysid_nn.errors import DataError, SettingError, one_of, whole_number
 from sysid_nn.search.board import Board
 from sysid_nn.search.candidates import EFFORTS, Plant, effort_for
 from sysid_nn.search.folds import folds_of, sample_of, set_aside
-from sysid_nn.search.prepare import has_spikes, input_delays, is_step_test, prepared, without_spikes
+from sysid_nn.search.prepare import input_delays, is_step_test, prepared
 from sysid_nn.search.probe import Probe
 from sysid_nn.search.recipe import LINEAR, NONLINEAR
 from sysid_nn.search.selection import Selection
@@ -27,6 +29,7 @@ def identify(
     effort: Literal["quick", "normal", "thorough"] = "normal",
     *,
     families: Collection[str] = FAMILIES,
+    feedthrough: bool | None = None,
     warmup: int | None = None,
     workers: int | None = None,
     seed: int = 0,
@@ -35,7 +38,8 @@ def identify(
 
     `validation` is only ever scored; without it, the last fifth of `data` is set aside for that.
     `families` lists what is tried beside the linear models, which always are: any of "nlarx",
-    "nlhw", "nlwh", "nlss" and "ensemble". `warmup` is the number of samples that set each initial
+    "nlhw", "nlwh", "nlss" and "ensemble". With `feedthrough=False` no input acts within its own
+    sample, as a feedback loop may need. `warmup` is the number of samples that set each initial
     state: 20, or fewer for a short record. `workers` is joblib's `n_jobs`, by default every core.
     Ctrl-C ends the search with what it has found.
 
@@ -45,6 +49,7 @@ def identify(
     True
     """
     one_of("effort", effort, EFFORTS)
+    one_of("feedthrough", feedthrough, (None, False))
     wanted = [families] if isinstance(families, str) else list(families)
     for family in wanted:
         one_of("A family", family, (*FAMILIES, "linear"))
@@ -61,12 +66,12 @@ def identify(
         raise SettingError(
             f"A warm-up of {warmup} leaves nothing to score. Keep it below {shortest}."
         )
-    spiky = has_spikes(sample)
+    despiked = [record.despike() for record in sample]
+    spiky, sample = despiked != sample, despiked
     notes += [
         "The outputs have spikes: none is scored, and the winners were fitted with the robust loss."
     ] * spiky
     reach = effort_for(effort, sum(map(len, sample)))
-    sample = [without_spikes(record) for record in sample] if spiky else sample
     folds = folds_of(sample, warmup, reach.folds)
     board = Board(
         folds,
@@ -77,8 +82,14 @@ def identify(
         -1 if workers is None else whole_number("workers", workers, 1),
         brief=effort == "quick",
     )
-    delays, is_long = input_delays(sample), len(folds) == 1
-    plant = Plant(len(first.inputs), len(first.outputs), delays, is_long, is_step_test(work))
+    plant = Plant(
+        n_inputs=len(first.inputs),
+        n_outputs=len(first.outputs),
+        delays=input_delays(sample),
+        least_delay=int(feedthrough is False),
+        is_long=len(folds) == 1,
+        is_step_test=is_step_test(work),
+    )
     notes += ["The data is a step test, so only process models were tried."] * plant.is_step_test
     selection = Selection(board, plant, reach, [*LINEAR, *wanted], seed)
     with board.progress:
@@ -91,7 +102,7 @@ def identify(
         kept = winners(selection, work, records, {"loss": "robust"} if spiky else {})
     scored = {winner.final.name: winner.scored for winner in kept.values()}
     if spiky:
-        test = [without_spikes(record) for record in test]
+        test = [record.despike() for record in test]
     comparison = compare(test, scored, board.scoring.horizon, warmup)
     return Study(
         best=kept["best"].final,

@@ -8,14 +8,11 @@ from sysid_nn.arrays import complete_rows
 from sysid_nn.data.channels import quoted
 from sysid_nn.data.copies import copied_columns, copy_sentence
 from sysid_nn.data.experiments import Experiments, matched
-from sysid_nn.data.faults import from_running_median, spikes, usual_size
 from sysid_nn.data.record import Data
 from sysid_nn.errors import DataError
 from sysid_nn.linear.orders import delayest
 
 _FEWEST_SAMPLES = 40
-# Of an output's variance.
-_HARMFUL_SPIKES = 0.005
 
 
 def prepared(records: Sequence[Data]) -> tuple[list[Data], list[str]]:
@@ -67,18 +64,3 @@ def is_step_test(records: Sequence[Data]) -> bool:
         if (between.mean(axis=0) > 0.02).any() or (switches > 2).any():
             return False
     return len(records) <= 2
-
-
-def has_spikes(records: Sequence[Data]) -> bool:
-    """Return whether the outputs' spikes are large enough, beside their noise, to harm a fit."""
-    for column in np.concatenate([record.y for record in records]).T:
-        roughness = from_running_median(column, 5)
-        excess = np.sum(roughness[spikes(column)] ** 2) / len(column)
-        if excess > max(_HARMFUL_SPIKES * np.nanvar(column), usual_size(roughness) ** 2):
-            return True
-    return False
-
-
-def without_spikes(record: Data) -> Data:
-    """Return the record with its outputs' spikes missing."""
-    return record.replace(y=np.column_stack([np.where(spikes(y), np.nan, y) for y in record.y.T]))

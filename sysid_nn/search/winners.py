@@ -1,9 +1,11 @@
 """The models that a search keeps, refitted on whole records."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from sysid_nn.data.record import Data
+from sysid_nn.linear.statespace import StateSpaceModel
 from sysid_nn.model import Model
 from sysid_nn.nonlinear.ensemble import Ensemble
 from sysid_nn.search.board import Entry
@@ -70,7 +72,10 @@ class _Refits:
         while ranked:
             entry = self._safer(favourite(ranked), ranked)
             scored = self._refit(entry.recipe, 0)
-            if scored and (final := self._refit(entry.recipe, len(self._datasets) - 1)):
+            last = len(self._datasets) - 1
+            if scored and (
+                final := self._refit(_as_chosen(entry, scored) if last else entry.recipe, last)
+            ):
                 return Winner(entry, final.recipe, scored.trial.model, final.trial.model)
             ranked = [other for other in ranked if other is not entry]
         return None
@@ -111,6 +116,14 @@ class _Refits:
         self._done.update(zip([(r.name, dataset) for r in new], outcomes, strict=True))
         fits = ((recipe, self._done[recipe.name, dataset]) for recipe in recipes)
         return [_Fit(r, t) for r, t in fits if isinstance(t, Trial) and not _gave_up(r, t)]
+
+
+def _as_chosen(entry: Entry, scored: _Fit) -> Recipe:
+    """Return the recipe with any order that it chose by itself: more data might choose another."""
+    model = scored.trial.model
+    if isinstance(model, StateSpaceModel) and not entry.recipe.orders:
+        return replace(entry.recipe, orders=(len(model.A),))
+    return entry.recipe
 
 
 def _gave_up(recipe: Recipe, trial: Trial) -> bool:

@@ -1,5 +1,7 @@
 """`compare`: models against measured outputs, by percent fit."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
@@ -10,6 +12,7 @@ import pandas as pd
 from sysid_nn.arrays import Array, Mask
 from sysid_nn.data.channels import Channels
 from sysid_nn.data.experiments import Records, as_records, matched, unbroken
+from sysid_nn.data.faults import harmful_spikes
 from sysid_nn.data.naming import by_name
 from sysid_nn.data.record import Data
 from sysid_nn.errors import DataError, SettingError, whole_number
@@ -38,7 +41,7 @@ class Comparison:
     scored: Mask
     responses: dict[str, Array]
     diverged: dict[str, int]
-    baseline: "pd.Series[float] | None"
+    baseline: pd.Series[float] | None
     channels: Channels
     method: str
     time_label: str
@@ -48,7 +51,7 @@ class Comparison:
         """The models' names, best mean fit first."""
         return list(self.fit.mean(axis=1).sort_values(ascending=False, kind="stable").index)
 
-    def plot(self, *, errors: bool = False) -> "Figure":
+    def plot(self, *, errors: bool = False) -> Figure:
         """Plot the measured outputs with each model's, and the `errors` below them if asked."""
         from sysid_nn.plots.signals import Curve, plot_comparison
 
@@ -68,6 +71,13 @@ class Comparison:
             rows["(repeat the last output)"] = [self._shown("", fit) for fit in self.baseline]
         return pd.DataFrame(list(rows.values()), list(rows), self.fit.columns)
 
+    def _notes(self) -> list[str]:
+        """Point out spikes that the best model does not have too."""
+        best = self.responses[self.ranking[0]]
+        count = harmful_spikes(np.nan_to_num(best), self.measured)[self.scored].sum()
+        remedy = "If they are faults, use data.despike(), or --despike in a command."
+        return [f"{count} spike(s) in the outputs lower the fits. {remedy}"] if count else []
+
     def _fits(self, name: str) -> Array:
         return np.asarray(self.fit.loc[name])
 
@@ -77,10 +87,11 @@ class Comparison:
         return "undefined" if np.isnan(fit) else f"{fit:.2f}%" if fit > -1e5 else f"{fit:.2g}%"
 
     def __repr__(self) -> str:
-        return f"{self.method}\n{self.table().to_string()}"
+        return "\n".join([self.method, self.table().to_string(), *self._notes()])
 
     def _repr_html_(self) -> str:
-        return f"<p>{self.method}</p>{self.table().to_html()}"
+        notes = "".join(f"<p>{note}</p>" for note in self._notes())
+        return f"<p>{self.method}</p>{self.table().to_html()}{notes}"
 
 
 def compare(

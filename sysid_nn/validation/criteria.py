@@ -27,7 +27,8 @@ def criteria(data: Records, models: Models) -> pd.DataFrame:
 
     With `V = det(E'E / N)` for the errors that a model was trained on, and d its parameters and
     initial states, `FPE = V (1 + d/N) / (1 - d/N)`, `AIC = N ln V + 2d + N (ny ln 2pi + 1)` and
-    `BIC = AIC - 2d + d ln N`. A model that diverges gets infinity.
+    `BIC = AIC - 2d + d ln N`. A model that diverges gets infinity. Simulation errors are larger
+    than prediction errors, so mind each row's "focus".
 
     >>> from sysid_nn import arx, datasets
     >>> data = datasets.mr_damper()
@@ -51,5 +52,6 @@ def criteria(data: Records, models: Models) -> pd.DataFrame:
         log_loss = np.inf if diverged else np.linalg.slogdet(errors.T @ errors / count)[1]
         log_loss += 2 * np.log(model.signature.y_scale.spread).sum()
         rated = information(log_loss, count, size + states, len(model.outputs))
-        rows[name] = {"samples": count, "parameters": size, "states": states} | rated
+        counts = {"samples": count, "parameters": size, "states": states}
+        rows[name] = {"focus": model.training.focus} | counts | rated
     return _WholeTable(pd.DataFrame.from_dict(rows, orient="index"))

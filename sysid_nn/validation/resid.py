@@ -66,7 +66,10 @@ class ResidualTests:
 
         values = np.dstack([self.autocorrelation, self.cross_correlation])
         bands = np.column_stack([self.autocorrelation_band, self.cross_correlation_band])
-        title = f"{self.verdict.splitlines()[0]}\n{self.method}"
+        unclaimed = " Its errors need not be white." * (
+            "not claimed" in self.tests["result"].values
+        )
+        title = f"{self.verdict.splitlines()[0]}{unclaimed}\n{self.method}"
         return plot_correlations(self.lags, values, bands, self.inputs, self.outputs, title)
 
     def __repr__(self) -> str:
@@ -98,7 +101,9 @@ def resid(
         raise SettingError("resid takes one model, after the data. Call it once for each model.")
     if whole_number("lags", lags, 1) > _MOST_LAGS:
         raise SettingError(f"lags is {lags}, but the limit is {_MOST_LAGS}. Lower it.")
-    inputs, errors, diverged = trained_errors(records, model)
+    # A few spikes would swamp the errors, and let any model pass.
+    despiked = [record.despike() for record in records]
+    inputs, errors, diverged = trained_errors(despiked, model)
     if diverged:
         raise DataError(
             f"{model.name} diverges on this data, so it has no residuals to test. If the plant is "
@@ -161,7 +166,9 @@ def resid(
             offset = bias[i] * model.signature.y_scale.spread[i]
             findings.append(f"'{output}' lies {offset:+.3g} from the model; the tests ignore that.")
     if not claims_white:
-        findings.append("The model has no noise part, so it does not claim white errors.")
+        findings.append("The model was not fitted to predict, so its errors need not be white.")
+    if despiked != records:
+        findings.append("The outputs have spikes, which were left out.")
     return ResidualTests(
         name=model.name,
         method=f"{'One-step prediction' if reach else 'Simulation'} errors on {counts.max()} "
