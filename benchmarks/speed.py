@@ -6,6 +6,8 @@ import sys
 import tempfile
 import time
 from argparse import Namespace
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import gp
@@ -43,40 +45,51 @@ COMMAND = [sys.executable, "-c", "import sys; from sysid_nn.cli.main import main
 
 def plant(n, channels, rng):
     """Return saturating inputs through random second-order filters, with 5% noise."""
-    u, y = rng.normal(size=(n, channels)), np.zeros((n, channels))
+    signals = rng.spawn(1)[0]
+    u, y = signals.normal(size=(n, channels)), np.zeros((n, channels))
     for i, j in np.ndindex(channels, channels):
         if not j:
             poles = np.poly(
                 rng.uniform(0.5, 0.9) * np.exp(np.array([1j, -1j]) * rng.uniform(0.1, 1))
             ).real
         y[:, i] += lfilter([0, *rng.uniform(0.5, 1, 2)], poles, np.tanh(u[:, j]))
-    return sn.Data(u=u, y=y + 0.05 * y.std(axis=0) * rng.normal(size=y.shape))
+    return sn.Data(u=u, y=y + 0.05 * y.std(axis=0) * signals.normal(size=y.shape))
 
 
-def calls(data, folder, with_nets):
+def calls(data, folder):
     """Yield each call with its name. A net does a fixed amount of work, so that sizes compare."""
     for name, orders in ESTIMATORS.items():
-        if with_nets or name not in NETS[1:]:
-            options = {"penalty": 0.1, "max_iterations": 10} if name in NETS else {}
-            yield (
-                name + ", 10 iterations" * bool(options),
-                lambda n=name, o=orders, k=options: getattr(sn, n)(data, *o, **k),
-            )
+        options = {"penalty": 0.1, "max_iterations": 10} if name in NETS else {}
+        label = name + ", 10 iterations" * bool(options)
+        yield label, partial(getattr(sn, name), data, *orders, **options)
+    yield (
+        "regress, 10 iterations",
+        partial(sn.regress, data.u, data.y, sn.SigmoidNet(10), max_iterations=10),
+    )
+    yield from ((name, partial(getattr(sn, name), data)) for name in ("delayest", "spa"))
     few = data[:2000]
     models = {"OE": sn.oe(few, 2, 2), "net": sn.nlarx(few, 2, 2, penalty=0.1, max_iterations=20)}
     for label, model in models.items():
-        yield f"simulate, {label}", lambda m=model: m.simulate(data)
-        yield f"compare, {label}", lambda m=model: sn.compare(data, m)
-        yield f"resid, {label}", lambda m=model: sn.resid(data, m)
-    yield "predict 5 steps, net", lambda: models["net"].predict(data, 5)
+        yield f"simulate, {label}", partial(model.simulate, data)
+        yield f"compare, {label}", partial(sn.compare, data, model)
+        yield f"resid, {label}", partial(sn.resid, data, model)
+    yield "predict 5 steps, net", partial(models["net"].predict, data, 5)
     log, saved = folder / "log.csv", folder / "net.json"
     data.to_pandas().to_csv(log, float_format="%.7g")
     sn.save(models["net"], saved)
-    yield "read", lambda: sn.read(log, data.inputs, data.outputs)
-    if len(data.inputs) == 1:
-        yield "write_report", lambda: sn.write_report(folder / "report.html", data, models)
-        for command in (["inspect", log], ["compare", log, saved], ["simulate", saved, log]):
-            yield f"sysid-nn {command[0]}", lambda c=command: run(*COMMAND, *c)
+    yield "read", partial(sn.read, log, data.inputs, data.outputs)
+    yield "write_report", partial(sn.write_report, folder / "report.html", data, models)
+    columns = [f"-{name[0]}{name}" for name in data.inputs + data.outputs]
+    commands = {
+        "inspect": [],
+        "compare": [saved],
+        "simulate": [saved],
+        "fit": columns,
+        "identify": [*columns, "--effort", "quick"],
+    }
+    for name, arguments in commands.items():
+        label = f"sysid-nn {name}" + ", quick" * (name == "identify")
+        yield label, partial(run, *COMMAND, name, log, *arguments)
 
 
 def run(*command, **environment):
@@ -84,17 +97,14 @@ def run(*command, **environment):
 
 
 def sizes(lengths, seed):
-    rows, rng = {}, np.random.default_rng(seed)
+    """Time every call. Each length gets the same plant, so that only the size differs."""
+    rows = {}
     with tempfile.TemporaryDirectory() as folder:
-        for channels in (1, 2):
-            for n in lengths:
-                for name, call in calls(
-                    plant(n, channels, rng), Path(folder), n * channels <= 10**6
-                ):
-                    repeats = 2 if n < 10**6 and "sysid-nn" not in name else 1
-                    rows.setdefault(name, {"seconds": name})[f"{n:,} x {channels}"] = seconds(
-                        call, repeats
-                    )
+        for channels, n in product((1, 2), lengths):
+            data = plant(n, channels, np.random.default_rng([seed, channels]))
+            for name, call in calls(data, Path(folder)):
+                took = float(f"{seconds(call):.3g}")
+                rows.setdefault(name, {"seconds": name})[f"{n:,} x {channels}"] = took
     show(list(rows.values()))
 
 
@@ -163,7 +173,9 @@ def peers(arguments):
 if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("--only", choices=("sizes", "engine", "start-up", "peers"))
-    options.add_argument("--lengths", type=int, nargs="+", default=[500, 20_000, 1_000_000])
+    options.add_argument(
+        "--lengths", type=int, nargs="+", default=[500, 20_000, 100_000, 1_000_000]
+    )
     options.add_argument(
         "--seed", type=int, default=int(time.time()), help="(default: a fresh one)"
     )

@@ -22,6 +22,7 @@ from sysid_nn.linear.polynomial import PolynomialModel, plant_of
 from sysid_nn.training import Training
 
 _ROUNDS = 5
+_BLOCK = 8192
 
 
 @estimator
@@ -145,18 +146,23 @@ def _solve(
     """Return one output's gains and constant, and their covariance."""
     size = len(taps.lags) + offset
     products, count = np.zeros((2 * size + 1, 2 * size + 1)), 0
+    reach = len(colour) - 1 + taps.depth
     for (u, y), response in zip(segments, clean, strict=True):
-        if len(y) < len(colour) + taps.depth:
-            continue
-        measured, modelled = (
-            np.column_stack([np.convolve(s, colour, "valid") for s in (*outputs.T, *u.T)])
-            for outputs in (y, response)
-        )
-        level = np.full((len(measured) - taps.depth, int(offset)), colour.sum())
-        target = measured[taps.depth :, output]
-        rows = np.column_stack([taps.values(modelled), level, taps.values(measured), level, target])
-        rows = rows[complete_rows(rows)]
-        products, count = products + rows.T @ rows, count + len(rows)
+        for first in range(0, len(y) - reach, _BLOCK):
+            span = slice(first, first + reach + _BLOCK)
+            measured, modelled = (
+                np.column_stack(
+                    [np.convolve(s, colour, "valid") for s in (*outputs[span].T, *u[span].T)]
+                )
+                for outputs in (y, response)
+            )
+            level = np.full((len(measured) - taps.depth, int(offset)), colour.sum())
+            target = measured[taps.depth :, output]
+            rows = np.column_stack(
+                [taps.values(modelled), level, taps.values(measured), level, target]
+            )
+            rows = rows[complete_rows(rows)]
+            products, count = products + rows.T @ rows, count + len(rows)
     if count <= size:
         raise DataError(
             f"Only {count} sample(s) have all their lags, too few for {size} instruments. Use oe, "

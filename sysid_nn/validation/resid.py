@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from scipy.fft import next_fast_len
 from scipy.linalg import toeplitz
 
 from sysid_nn.arrays import Array
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 # In units of the output's spread: errors below it are those of arithmetic, not of the model.
 _EXACT = 1e-6
 _MOST_LAGS = 1000
+# Samples over which the errors may be correlated.
+_LONGEST_COLOUR = 30_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,7 +131,8 @@ def resid(
     if (training := model.training) is not None:
         doubt[: -(-training.parameters // ny)] += counts.max() / training.samples
     two_sided = np.concatenate([products[:0:-1].swapaxes(1, 2), products])
-    spectra = np.square(np.abs(np.fft.rfft(both[:, ny:], size := 2 << len(e).bit_length(), axis=0)))
+    size = next_fast_len(len(e) + min(len(e), _LONGEST_COLOUR), real=True)
+    spectra = np.square(np.abs(np.fft.rfft(both[:, ny:], size, axis=0)))
     band, rows, findings = np.zeros((ny, nu)), [], []
     claims_white = reach > 0 and not (training and "instrument" in training.method)
     risk /= max(ny * (nu + claims_white), 1)
@@ -144,7 +148,7 @@ def resid(
         white, left = autoregression(products[:, i, i], int(counts[i]))
         colour = left / counts[i] / np.square(np.abs(np.fft.rfft(white, size)))
         for j, source in enumerate(model.inputs):
-            expected = np.fft.irfft(colour * spectra[:, j])[: lags + 1]
+            expected = np.fft.irfft(colour * spectra[:, j], size)[: lags + 1]
             band[i, j] = np.sqrt(max(expected[0], 0.0))
             own, cross = products[:, ny + j, ny + j], two_sided[:, i, ny + j]
             ahead = _independence(cross[:lags], own, expected, doubt) < risk
