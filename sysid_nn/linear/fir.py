@@ -74,9 +74,7 @@ class FIRModel(LinearModel, kw_only=True):
         return self.impulse.ravel()
 
     def with_parameters(self, parameters: Array) -> "FIRModel":
-        if np.size(parameters) != self.impulse.size:
-            raise SettingError(f"Give {self.impulse.size} parameters, not {np.size(parameters)}.")
-        impulse = np.array(parameters, dtype=float).reshape(self.impulse.shape)
+        impulse = self._checked(parameters).reshape(self.impulse.shape)
         return replace(self, impulse=impulse, training=None)
 
     def reduce(self, order: int | None = None) -> StateSpaceModel:

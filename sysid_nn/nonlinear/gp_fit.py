@@ -18,13 +18,11 @@ from sysid_nn.nets.stress import StressTest
 from sysid_nn.nonlinear.gp_holdout import HeldOutRuns
 from sysid_nn.nonlinear.gp_narx import GPNarxModel
 from sysid_nn.nonlinear.linear_start import linear_starts, measured_runs
-from sysid_nn.nonlinear.model import states_about_rest
-from sysid_nn.nonlinear.nlarx import one_step_rows
+from sysid_nn.nonlinear.measured_lags import measured_states, one_step_rows
 from sysid_nn.training import Training
 
 # The likelihood only gives the free runs their start, so it need not see more rows than this.
 _START_ROWS = 500
-_VISITED_ROWS = 4000
 
 
 @np.errstate(all="ignore")
@@ -87,16 +85,13 @@ def fit_gp_narx(
             iterations=iterations,
             parameters=training.parameters + ny,
         )
-    history = Taps(
-        graph.state_channels, graph.state_lags, np.ones((1, len(graph.state_lags)), bool)
-    )
     return GPNarxModel(
         signature=signature,
         training=training if free_runs else replace(training, focus="prediction"),
         graph=graph,
         selected=tuple(selected.tolist()),
         band_scale=band_scale,
-        **states_about_rest(graph, one_step_rows(segments, history, _VISITED_ROWS).u),
+        **measured_states(graph, segments),
     )
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sysid_nn.arrays import Array
+from sysid_nn.arrays import Array, rows_between
 from sysid_nn.data.experiments import Segment
 from sysid_nn.data.regressors import Taps
 from sysid_nn.engine.dynamics import Run
@@ -265,19 +265,11 @@ class HeldOutRuns:
 def _split(segments: Sequence[Segment], depth: int) -> list[list[Segment]]:
     """Cut the data into folds of consecutive rows; a long record gives a part of each fold."""
     sizes = [max(len(y) - depth, 0) for _, y in segments]
-    starts, total = np.cumsum([0, *sizes]), sum(sizes)
-    folds = []
+    total, folds = sum(sizes), []
     for k in range(_FOLDS):
         first = k * total // _FOLDS
         last = min((k + 1) * total // _FOLDS, first + _TUNING_ROWS // _FOLDS)
-        spans = [
-            (max(first - at, 0), min(last - at, n)) for at, n in zip(starts, sizes, strict=False)
-        ]
-        folds.append(
-            [
-                Segment(u[low : high + depth], y[low : high + depth])
-                for (u, y), (low, high) in zip(segments, spans, strict=True)
-                if high > low
-            ]
-        )
+        own = zip(segments, rows_between(sizes, first, last), strict=True)
+        spans = [(s, slice(r.start, r.stop + depth)) for s, r in own if r.stop > r.start]
+        folds.append([Segment(u[rows], y[rows]) for (u, y), rows in spans])
     return folds

@@ -30,6 +30,7 @@ class Band:
     measured: Array
     labels: list[str]
     warmup: int
+    time_label: str
 
     @property
     def lower(self) -> Array:
@@ -54,7 +55,7 @@ class Band:
 
         dots = None if np.isnan(self.measured).all() else (self.time, self.measured)
         return plot_bands(
-            self.time, self.mean, {"the free run": self.std}, dots, "time", self.labels
+            self.time, self.mean, {"the free run": self.std}, dots, self.time_label, self.labels
         )
 
     def __repr__(self) -> str:
@@ -117,7 +118,9 @@ class GPNarxModel(NarxModel, kw_only=True):
             std[rows] = free_run_spread(graph, self.function, table)
         std = np.where(np.isnan(mean), np.nan, std * self.band_scale * signature.y_scale.spread)
         measured = matched(data, signature.inputs, signature.outputs, self.dt)[1]
-        return Band(data.time, mean, std, measured, signature.outputs.labels, warmup or 0)
+        return Band(
+            data.time, mean, std, measured, signature.outputs.labels, warmup or 0, data.time_label
+        )
 
     def _describe(self) -> list[str]:
         subset = len(self.selected) < len(self.regressors)

@@ -8,13 +8,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from sysid_nn.arrays import Array, Indices, bridged
+from sysid_nn.arrays import Indices, bridged
 from sysid_nn.data.excitation import check_informative
 from sysid_nn.data.experiments import Experiments, Records, Segment
 from sysid_nn.data.regressors import Lags, Orders, Regressors, Taps
-from sysid_nn.engine.dynamics import Run
 from sysid_nn.engine.graph import Graph, Stage
-from sysid_nn.errors import DataError, SettingError, one_of
+from sysid_nn.errors import SettingError, one_of
 from sysid_nn.estimator import Loss, estimator
 from sysid_nn.nets.candidate import Candidate, Wired, check_net
 from sysid_nn.nets.gp import GP
@@ -31,11 +30,9 @@ from sysid_nn.nonlinear.estimation import (
 )
 from sysid_nn.nonlinear.integrating import increments, summed
 from sysid_nn.nonlinear.linear_start import linear_starts, measured_runs
-from sysid_nn.nonlinear.model import states_about_rest
+from sysid_nn.nonlinear.measured_lags import SAMPLED_ROWS, measured_states, one_step_rows
 from sysid_nn.nonlinear.narx import NarxModel
 from sysid_nn.optimize.minimize import Method
-
-_MOST_START_ROWS = 20_000
 
 
 @estimator
@@ -55,9 +52,9 @@ def nlarx(
     early_stopping: bool = False,
     method: Method = "lm",
     starts: int = 1,
-    loss: Loss = "squared",
     max_iterations: int = 300,
     test: Records | None = None,
+    loss: Loss = "squared",
     seed: int = 0,
 ) -> NarxModel:
     """Fit `y(t) = offset + linear @ x + net(x)`, where x holds the `Regressors` of these orders.
@@ -107,32 +104,11 @@ def nlarx(
 def _on_levels(steps: NarxModel, data: Records) -> NarxModel:
     signature = replace(steps.signature, y_scale=Experiments.of(data).signature.y_scale)
     graph, training = summed(steps.graph, steps.net, steps.signature, signature), steps.training
-    states = _measured_states(graph, scaled_segments(signature, data))
+    states = measured_states(graph, scaled_segments(signature, data))
     training = training and replace(
         training, stop=f"{training.stop}; fit and error are of increments"
     )
     return NarxModel(signature=signature, training=training, graph=graph, **states)
-
-
-def _measured_states(graph: Graph, segments: Sequence[Segment]) -> dict[str, Array]:
-    """Return a model's `rest` and `spread` from the lags that were measured."""
-    history = Taps(
-        graph.state_channels, graph.state_lags, np.ones((1, len(graph.state_lags)), bool)
-    )
-    return states_about_rest(graph, one_step_rows(segments, history, _MOST_START_ROWS).u)
-
-
-def one_step_rows(segments: Sequence[Segment], taps: Taps, most: int | None = None) -> Run:
-    """Return the measured regressors and their targets, thinned to about `most` rows if given."""
-    stride = 1 if most is None else 1 + sum(len(y) for _, y in segments) // most
-    blocks = [(x[::stride].copy(), y[::stride]) for x, y in taps.rows(segments)]
-    if not any((~np.isnan(y)).any() for _, y in blocks):
-        raise DataError(
-            "No sample has an output and all its lags. Lower the orders, or use a record with "
-            "fewer gaps."
-        )
-    x, y = map(np.concatenate, zip(*blocks, strict=True))
-    return Run(x, y, np.zeros(0))
 
 
 def _fit_one_step(
@@ -153,7 +129,7 @@ def _fit_one_step(
     wired, training = train_static(task, net, settings, signature.y_scale.spread)
     graph = _fed_back(wired.graph.stages[0], taps, experiments.n_inputs)
     fields = {"signature": signature, "training": training, "graph": graph}
-    return fields | _measured_states(graph, segments)
+    return fields | measured_states(graph, segments)
 
 
 def _fit_free_run(
@@ -167,7 +143,7 @@ def _fit_free_run(
     signature, segments = experiments
     linears = linear_starts(segments, taps)
     best = linears[0]
-    rows = one_step_rows([Segment(u, bridged(y)) for u, y in segments], taps, _MOST_START_ROWS)
+    rows = one_step_rows([Segment(u, bridged(y)) for u, y in segments], taps, SAMPLED_ROWS)
 
     def begin(rng: np.random.Generator) -> list[Candidate]:
         one_step, start = static_start(rows, net, selected, True, rng)

@@ -146,12 +146,11 @@ def compare(
         repeated = np.concatenate([_repeated(y, horizon) for _, y in pairs])[scored]
         fits = fit_percent(np.where(np.isnan(repeated), np.nan, target), repeated)
         baseline = pd.Series(fits[kept], channels.names)
+    steps = np.repeat([record.dt for record in records], list(map(len, records)))
     return Comparison(
         fit=frame([fit_percent(target, y[scored]) for y in responses.values()], -np.inf),
         rmse=frame([rmse(target, y[scored]) for y in responses.values()], np.inf),
-        time=first.start
-        + np.concatenate([np.full(len(r), r.dt) for r in records]).cumsum()
-        - first.dt,
+        time=first.start + steps.cumsum() - first.dt,
         measured=measured[:, kept],
         scored=scored,
         responses={name: y[:, kept] for name, y in responses.items()},

@@ -231,8 +231,8 @@ def _place(
     if (long := ~restarts & (gaps > 0)).any():
         widest = np.argmax(starts - ends)
         note = (
-            f"{long.sum()} gap(s) in the clock, the longest of {starts[widest] - ends[widest]:.4g} "
-            f"after time {ends[widest]:g}, "
+            f"{long.sum()} gap(s) in the clock, the longest from time {ends[widest]:g} to "
+            f"{starts[widest]:g}, "
         )
         if gaps.sum() > room:
             gaps = np.minimum(gaps, short)
