@@ -190,19 +190,27 @@ def test_a_failed_candidate_costs_only_itself(monkeypatch):
     assert study.comparison.fit.iloc[0, 0] > 20
 
 
-def test_ctrl_c_keeps_what_was_found(monkeypatch):
-    run_trial = board.run_trial
+@pytest.mark.parametrize(
+    ("stage", "least_fit"), [("first net", 20), ("second fold", 85), ("refit", 85)]
+)
+def test_ctrl_c_keeps_what_was_found(stage, least_fit, monkeypatch):
+    run_trial, tried = board.run_trial, set()
 
-    def interrupted(candidate, *rest):
-        if candidate.estimator == "nlarx":
+    def interrupted(candidate, fold, *rest):
+        stops = {
+            "first net": bool(fold.held_out),
+            "second fold": candidate.name in tried and bool(fold.held_out),
+            "refit": not fold.held_out,
+        }
+        if candidate.estimator == "nlarx" and stops[stage]:
             raise KeyboardInterrupt
-        return run_trial(candidate, *rest)
+        tried.add(candidate.name)
+        return run_trial(candidate, fold, *rest)
 
     monkeypatch.setattr(board, "run_trial", interrupted)
     study = sn.identify(EST, VAL, **QUICK)
     assert "interrupted" in str(study)
-    assert study.best.name in damper_study().models
-    assert study.comparison.fit.iloc[0, 0] > 20
+    assert study.comparison.fit.iloc[0, 0] > least_fit
 
 
 def test_the_report_is_whole_and_offline(tmp_path):

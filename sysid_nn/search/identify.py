@@ -68,9 +68,8 @@ def identify(
         )
     despiked = [record.despike() for record in sample]
     spiky, sample = despiked != sample, despiked
-    notes += [
-        "The outputs have spikes: none is scored, and the winners were fitted with the robust loss."
-    ] * spiky
+    if spiky:
+        notes.append("The outputs have spikes: none is scored, and the refits use the robust loss.")
     reach = effort_for(effort, sum(map(len, sample)))
     folds = folds_of(sample, warmup, reach.folds)
     board = Board(
@@ -90,16 +89,18 @@ def identify(
         is_long=len(folds) == 1,
         is_step_test=is_step_test(work),
     )
-    notes += ["The data is a step test, so only process models were tried."] * plant.is_step_test
+    if plant.is_step_test:
+        notes.append("The data is a step test, so only process models were tried.")
     selection = Selection(board, plant, reach, [*LINEAR, *wanted], seed)
     with board.progress:
-        try:
-            selection.run()
-        except KeyboardInterrupt:
-            if not selection.finalists():
-                raise
+        selection.run()
+        if selection.interrupted:
             notes.append("The search was interrupted; this is the best that it had found.")
-        kept = winners(selection, work, records, {"loss": "robust"} if spiky else {})
+        try:
+            kept = winners(selection, work, records, {"loss": "robust"} if spiky else {})
+        except KeyboardInterrupt:
+            kept = winners(selection, work, records, None)
+            notes.append("The refit was interrupted, so each model has seen only one fold's data.")
     scored = {winner.final.name: winner.scored for winner in kept.values()}
     if spiky:
         test = [record.despike() for record in test]

@@ -44,9 +44,28 @@ class Selection:
         self.board, self.plant, self.effort = board, plant, effort
         self._families, self.seed = families, seed
         self.committee: Committee | None = None
+        self.interrupted = False
 
     def run(self) -> None:
-        """Try the linear models, then the nonlinear ones, then an ensemble."""
+        """Try the linear models, then the nonlinear ones, then an ensemble; or until Ctrl-C."""
+        try:
+            self._run_rounds()
+        except KeyboardInterrupt:
+            self.interrupted = True
+            if not any(entry.recipe.complexity for entry in self.finalists()):
+                raise
+
+    def finalists(self) -> list[Entry]:
+        """Return the candidates that went through every fold, or as far as the leader got."""
+        entries, most = self.board.entries.values(), len(self.board.folds)
+        if self.interrupted and (leaders := ranked(entries, 1)):
+            most = len(leaders[0].trials)
+        for n_folds in range(most, 0, -1):
+            if any(entry.recipe.complexity for entry in ranked(entries, n_folds)):
+                break
+        return ranked(entries, n_folds)
+
+    def _run_rounds(self) -> None:
         board = self.board
         linear = self._run_linear()
         if self.plant.is_step_test:
@@ -67,14 +86,6 @@ class Selection:
         may_differ = not self.plant.is_long or integrating or self.effort.level > 1
         if "ensemble" in self._families and nets and may_differ:
             self._add_ensemble(nets, unlucky, linear[0])
-
-    def finalists(self) -> list[Entry]:
-        """Return the candidates that went through every fold, best first."""
-        for n_folds in range(len(self.board.folds), 0, -1):
-            entries = ranked(self.board.entries.values(), n_folds)
-            if any(entry.recipe.complexity for entry in entries):
-                break
-        return entries
 
     def _allowed(self, recipes: Iterable[Recipe]) -> list[Recipe]:
         chosen = affordable([r for r in recipes if r.estimator in self._families], self.plant)

@@ -29,27 +29,34 @@ class Winner(NamedTuple):
 
 
 def winners(
-    selection: Selection, work: list[Data], everything: list[Data], options: dict[str, Any]
+    selection: Selection, work: list[Data], everything: list[Data], options: dict[str, Any] | None
 ) -> dict[str, Winner]:
     """Return the "best" model, the best "linear" one and the "impulse" response, if any.
 
-    Each is refitted with these further `options`.
+    Each is refitted with these further `options`; with None, it stays as on the first fold.
     """
     board, ranked = selection.board, selection.finalists()
-    refits = _Refits(selection, [work] if work is everything else [work, everything], options)
+    datasets = [work] if work is everything else [work, everything]
+    choose = _unrefitted if options is None else _Refits(selection, datasets, options).first_sound
     found = bool(ranked) and (
         uses_the_input(ranked[0], board, selection.seed)
         or (selection.plant.is_step_test and explains_the_step(ranked[0], board))
     )
-    best = refits.first_sound(ranked if found else [])
+    best = choose(ranked if found else [])
     linear, impulse = (
-        refits.first_sound([entry for entry in ranked if entry.recipe.complexity == kind])
-        for kind in (1, 2)
+        choose([entry for entry in ranked if entry.recipe.complexity == kind]) for kind in (1, 2)
     )
     constant = board.entries.get(CONSTANT.name, Entry(CONSTANT))
     nothing = Winner(constant, CONSTANT, CONSTANT.fit(work), CONSTANT.fit(everything))
     kept = {"best": best or nothing, "linear": linear or impulse or nothing}
     return kept | ({"impulse": impulse} if impulse else {})
+
+
+def _unrefitted(ranked: list[Entry]) -> Winner | None:
+    if not ranked:
+        return None
+    entry = favourite(ranked)
+    return Winner(entry, entry.recipe, entry.trials[0].model, entry.trials[0].model)
 
 
 class _Fit(NamedTuple):
