@@ -76,11 +76,9 @@ ENTRIES = {
 
 
 def held_out_error(candidate, records, warmup):
-    trials = [
-        run_trial(candidate, fold, Scoring(None, warmup), None)
-        for fold in folds_of(records, warmup, 4)
-    ]
-    return np.mean([np.inf if t.failure else np.nanmean(t.errors**2) for t in trials])
+    scoring = Scoring(None, warmup, np.ones(1))
+    trials = [run_trial(candidate, fold, scoring, None) for fold in folds_of(records, warmup, 4)]
+    return np.mean([np.inf if isinstance(t, str) else np.nanmean(t.errors**2) for t in trials])
 
 
 def rows_of(entry, folder, seeds):
