@@ -54,5 +54,7 @@ if __name__ == "__main__":
     # Start the workers, and fill Numba's cache.
     sn.identify(sn.datasets.mr_damper()[:300])
     settings = given.effort, given.seeds
-    show([measured(given.records, name, *settings) for name in names if name not in PLANTS])
-    show([made_up(name, *settings) for name in names if name in PLANTS])
+    if rows := [measured(given.records, name, *settings) for name in names if name not in PLANTS]:
+        show(rows)
+    if rows := [made_up(name, *settings) for name in names if name in PLANTS]:
+        show(rows)

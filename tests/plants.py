@@ -30,6 +30,15 @@ def saturating(n=500, noise=0.02, seed=0):
     return sn.Data(u=u * [2, 0.1] + [10, -1], y=y * [0.5, 30] + [3, 200], dt=0.5, **names)
 
 
+def drifting(seed):
+    """Return steps through a linear plant under a slow disturbance, and the plant's own output."""
+    rng = np.random.default_rng(seed)
+    u = np.repeat(rng.uniform(-1, 1, 100), 10)
+    clean = lfilter([0, 0.2, 0.1], [1, -1.4, 0.6], u)
+    drift = lfilter([0.03], [1, -0.995], rng.normal(size=1000))
+    return sn.Data(u=u, y=clean + drift + 0.03 * rng.normal(size=1000)), clean
+
+
 def central_differences(function, x, step=1e-6):
     """Return the Jacobian of a vector function."""
     moves = step * np.eye(len(x))

@@ -117,13 +117,19 @@ def test_a_linear_plant_gets_a_linear_model_with_its_delay():
 
 @pytest.mark.parametrize("seed", [1, 7])
 def test_a_drift_does_not_choose_the_winner(seed):
-    rng = np.random.default_rng(seed)
-    u = np.repeat(rng.uniform(-1, 1, 100), 10)
-    clean = lfilter([0, 0.2, 0.1], [1, -1.4, 0.6], u)
-    drift = lfilter([0.03], [1, -0.995], rng.normal(size=1000))
-    study = sn.identify(sn.Data(u=u, y=clean + drift + 0.03 * rng.normal(size=1000)), **QUICK)
+    data, clean = plants.drifting(seed)
+    study = sn.identify(data, **QUICK)
     assert study.best is study.linear
-    assert np.std(study.best.simulate(sn.Data(u=u))[50:, 0] - clean[50:]) < 0.06 * clean.std()
+    assert np.std(study.best.simulate(data, warmup=0)[50:, 0] - clean[50:]) < 0.06 * clean.std()
+
+
+def test_an_unstable_linear_model_of_a_stable_plant_is_out(monkeypatch):
+    fit, growing = recipe.Recipe.fit, sn.idpoly(B=[0, 1], F=[1, -1.005], dt=EST.dt)
+    monkeypatch.setattr(
+        recipe.Recipe, "fit", lambda r, data: growing if r.estimator == "oe" else fit(r, data)
+    )
+    table = sn.identify(EST, VAL, **QUICK | {"families": []}).table
+    assert set(table.filter(like="oe(", axis=0)["outcome"]) == {"is unstable"}
 
 
 @pytest.mark.parametrize("pole", [0, 0.9, 1])

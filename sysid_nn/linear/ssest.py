@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -159,8 +160,13 @@ class _Refiner:
                 limit = self.max_iterations
                 return fit_fading(problem, starts, dynamics.radius, limit, _TOLERANCE, calm=calm)
             limit = min(max(int(errors.argmin()), 1), self.max_iterations)
-            start = problem.unknowns(starts[0])
-            stopped = minimize(problem, start, max_iterations=limit, damping=_CAUTIOUS)
+            path: list[Array] = []
+            descend = partial(minimize, problem, problem.unknowns(starts[0]), damping=_CAUTIOUS)
+            stopped = descend(max_iterations=limit, watch=path.append)
+            # A pole that crosses the unit circle here is tracing this record's drift.
+            stable = [dynamics.radius(problem.parameters(x)) < 1 for x in path]
+            if not all(stable):
+                stopped = descend(max_iterations=stable.index(False))
             return replace(stopped, stop="stopped early: held-out samples were fitted worse later")
 
         starts = [dynamics.pack(model) for model in models]

@@ -21,6 +21,8 @@ _STEP_LIKE = 0.3
 _SIGNIFICANT, _CONVINCING = 10.0, 40.0
 # With so few independent errors a drift may rule them, and their quick part gets this weight.
 _FEW, _QUICK = 15, 0.9
+# The increments of the output, over those of the errors.
+_SHOWS = 1.05
 
 
 def simplest_level(ranked: list[Entry]) -> Entry:
@@ -52,7 +54,9 @@ def _past_the_drift(ranked: list[Entry]) -> dict[Entry, float]:
     n_folds, first = min(len(entry.trials) for entry in ranked), ranked[0]
     scores = {entry: entry.score(n_folds) + 1e-6 for entry in ranked}
     lasting = correlation_time(first.errors)
-    if np.sum(~np.isnan(first.errors)) > _FEW * lasting:
+    # A net follows a drift more readily than a linear model does.
+    few = _FEW * (1 + first.recipe.is_nonlinear)
+    if np.sum(~np.isnan(first.errors)) > few * lasting or _is_slow(first, ranked):
         return scores
     carried = (lasting - 1) / (lasting + 1)
 
@@ -65,6 +69,13 @@ def _past_the_drift(ranked: list[Entry]) -> dict[Entry, float]:
         for entry, score in scores.items()
         if _evidence(score / scores[first], first, lasting) <= 2 * _SIGNIFICANT
     }
+
+
+def _is_slow(first: Entry, ranked: list[Entry]) -> bool:
+    """Return whether the plant hardly shows in the increments, which then tell nothing."""
+    own = size_of(np.diff(first.errors, axis=0))
+    constants = (entry for entry in ranked if entry.recipe is CONSTANT)
+    return any(size_of(np.diff(entry.errors, axis=0)) < _SHOWS * own for entry in constants)
 
 
 def favourite(ranked: list[Entry]) -> Entry:
@@ -83,9 +94,10 @@ def favourite(ranked: list[Entry]) -> Entry:
 def beats(entry: Entry, other: Entry) -> bool:
     """Return whether one candidate's error is far below another's, and not by chance."""
     ratio = other.score() / entry.score()
-    return ratio > _FAR and _evidence(ratio, other, correlation_time(other.errors)) > _SIGNIFICANT
+    return ratio > _FAR and _evidence(ratio, other, correlation_time(other.errors)) > _CONVINCING
 
 
+@np.errstate(all="ignore")
 def uses_the_input(entry: Entry, board: Board, seed: int) -> bool:
     """Return whether a candidate significantly beats the constant, and itself on shifted inputs.
 

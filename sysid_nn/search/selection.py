@@ -19,6 +19,7 @@ from sysid_nn.search.candidates import (
 from sysid_nn.search.choice import simplest_level
 from sysid_nn.search.committee import Committee, mean_of
 from sysid_nn.search.recipe import CONSTANT, Recipe
+from sysid_nn.search.trial import growth
 
 _HORIZON = 10
 # A plant forgets its state if that shrinks by more than this logarithm over the record.
@@ -70,9 +71,9 @@ class Selection:
         linear = self._run_linear()
         if self.plant.is_step_test:
             return
-        growth = self._growth() if board.scoring.horizon is None else -np.inf
-        integrating = growth > _FORGETS
-        if growth > -_FORGETS or (integrating and linear[0].fit() <= 50):
+        grows = self._growth() if board.scoring.horizon is None else -np.inf
+        integrating = grows > _FORGETS
+        if grows > -_FORGETS or (integrating and linear[0].fit() <= 50):
             board.scoring, board.probe = replace(board.scoring, horizon=_HORIZON), None
             board.entries.clear()
             linear = self._run_linear()
@@ -101,14 +102,12 @@ class Selection:
         return [entry for entry in entries if entry.recipe is not CONSTANT] or entries
 
     def _growth(self) -> float:
-        """Return the logarithm of what an ARX model's slowest mode grows by over the record."""
+        """Return an ARX model's `growth`."""
         training = self.board.folds[0].training
         try:
-            model = arx(training, 4, 4, self.plant.nk(1))
+            return growth(arx(training, 4, 4, self.plant.nk(1)), training)
         except DataError:
             return -np.inf
-        radius = model._realization(model.dt, False).radius
-        return float(max(map(len, training)) * np.log(radius + 1e-9))
 
     def _run_nonlinear(
         self, linear: list[Entry], integrating: bool

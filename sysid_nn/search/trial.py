@@ -8,6 +8,7 @@ import numpy as np
 
 from sysid_nn.arrays import Array
 from sysid_nn.data.record import Data
+from sysid_nn.linear.model import LinearModel
 from sysid_nn.model import Model
 from sysid_nn.progress import no_progress_bars
 from sysid_nn.search.folds import Fold
@@ -64,6 +65,8 @@ def run_trial(recipe: Recipe, fold: Fold, scoring: Scoring, probe: Probe | None)
             model = recipe.fit(fold.training)
         if recipe.is_nonlinear:
             misfit = _misfit(recipe, model, fold.training, scoring)
+        if recipe.complexity == 1 and probe is not None and growth(model, fold.training) > 1:
+            return "is unstable"
         if recipe.is_nonlinear and probe is not None:
             if not probe.allows(response := probe.response(model)):
                 return "blew up on new input"
@@ -74,6 +77,13 @@ def run_trial(recipe: Recipe, fold: Fold, scoring: Scoring, probe: Probe | None)
     if np.isinf(errors).any() or np.isinf(misfit):
         return "diverged"
     return Trial(model, errors, misfit, response)
+
+
+def growth(linear: Model, records: Sequence[Data]) -> float:
+    """Return the logarithm of what a linear model's slowest mode grows by over a record."""
+    assert isinstance(linear, LinearModel)
+    radius = linear._realization(records[0].dt, False).radius
+    return float(max(map(len, records)) * np.log(radius + 1e-9))
 
 
 def _misfit(recipe: Recipe, model: Model, records: Sequence[Data], scoring: Scoring) -> float:
