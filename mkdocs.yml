@@ -5,6 +5,7 @@ theme:
 markdown_extensions:
   - pymdownx.superfences
   - pymdownx.highlight
+  - pycon
 plugins:
   - search
   - mkdocstrings:

@@ -72,6 +72,12 @@ class Model(Immutable, kw_only=True):
         """A short name, such as "OE [4 2 1]"."""
         raise NotImplementedError
 
+    @property
+    def focus(self) -> str:
+        """The error that it was fitted to: "simulation", or else "prediction"."""
+        simulates = self.training is not None and self.training.focus == "simulation"
+        return "simulation" if simulates else "prediction"
+
     @overload
     def simulate(self, data: Data, warmup: int | None = ..., initial: Any = ...) -> Array: ...
     @overload

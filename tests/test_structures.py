@@ -156,6 +156,12 @@ def test_a_trimmed_ensemble_is_not_carried_away_by_one_member():
         sn.ensemble(members, trim=2)
 
 
+def test_an_ensemble_of_simulators_is_tested_on_its_simulation_errors():
+    data = plants.linear([0, 1], [1, -0.5], noise=0.1)
+    model = sn.ensemble([sn.nlarx(data, 1, 1, seed=seed, penalty=0.1) for seed in (0, 1)])
+    assert_allclose(sn.resid(data, model).residuals, data.y - model.simulate(data), atol=1e-12)
+
+
 def test_an_ensemble_of_time_series_models_has_their_poles():
     data = sn.Data(y=plants.linear([0, 1], [1, -0.5]).y)
     members = [sn.arx(data, 1), sn.arx(data[:200], 1)]

@@ -39,6 +39,11 @@ class Ensemble(Model, kw_only=True):
     def y0(self) -> Array:
         return trimmed_mean([member.y0 for member in self.members], self.trim)
 
+    @property
+    def focus(self) -> str:
+        simulates = any(member.focus == "simulation" for member in self.members)
+        return "simulation" if simulates else "prediction"
+
     def respond(
         self, record: Data, horizon: int | None, warmup: int | None, initial: Any = None
     ) -> Response:
@@ -114,7 +119,9 @@ class Ensemble(Model, kw_only=True):
         return sound, max(responses, key=lambda response: response.diverged_at or 0)
 
     def _describe(self) -> list[str]:
-        lines = [f"{k}: {member.name}" for k, member in enumerate(self.members, start=1)]
+        lines = []
+        for k, member in enumerate(self.members, start=1):
+            lines += [f"{k}: {member.name}", *(f"   {line}" for line in member._describe())]
         trimming = f"At each sample the {self.trim} highest and lowest are left out."
         return lines + [trimming] * bool(self.trim)
 

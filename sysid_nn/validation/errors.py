@@ -52,4 +52,4 @@ def without_aftermath(errors: Array, samples: int) -> Array:
 
 
 def _horizon(model: Model) -> int | None:
-    return None if model.training is not None and model.training.focus == "simulation" else 1
+    return None if model.focus == "simulation" else 1
