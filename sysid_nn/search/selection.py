@@ -86,7 +86,7 @@ class Selection:
         # Ample data leaves nets little to differ in, unless an integrator adds it up.
         may_differ = not self.plant.is_long or integrating or self.effort.level > 1
         if "ensemble" in self._families and nets and may_differ:
-            self._add_ensemble(nets, unlucky, linear[0])
+            self._add_ensemble(nets, unlucky, linear[0], integrating)
 
     def _allowed(self, recipes: Iterable[Recipe]) -> list[Recipe]:
         chosen = affordable([r for r in recipes if r.estimator in self._families], self.plant)
@@ -146,7 +146,9 @@ class Selection:
         short = {} if self.plant.is_long else {"penalty": "holdout", "max_iterations": 150}
         return replace(glance, options=options | short)
 
-    def _add_ensemble(self, nets: list[Entry], unlucky: list[Recipe], linear: Entry) -> None:
+    def _add_ensemble(
+        self, nets: list[Entry], unlucky: list[Recipe], linear: Entry, integrating: bool
+    ) -> None:
         """Score the mean of the best nets; each fold's committee picks its own members.
 
         The `unlucky` get another try when it is refitted, since blowing up hangs on the seed.
@@ -155,7 +157,9 @@ class Selection:
         pool = _promising([n for n in nets if n.score() <= _HOPELESS * best], self.effort.members)
         if len(pool) + len(unlucky) < 2:
             return
-        self.committee = committee = Committee(linear.score(), best)
+        # An integrator's error grows with the run, so short held-out stretches set no bar for it.
+        bars = (1.0, np.inf) if integrating else (linear.score(), best)
+        self.committee = committee = Committee(*bars)
         by_fold = zip(*(net.trials for net in pool), strict=True)
         trials = [mean_of([own[k] for k in committee.members(own)]) for own in by_fold]
         members = {r.name: r for r in [*(net.recipe for net in pool), *unlucky]}
