@@ -5,7 +5,6 @@ theme:
 markdown_extensions:
   - pymdownx.superfences
   - pymdownx.highlight
-  - pycon
 plugins:
   - search
   - mkdocstrings:
