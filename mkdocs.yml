@@ -18,6 +18,7 @@ plugins:
             show_bases: false
             separate_signature: true
             filters: ["!^_"]
+            extensions: [docs/fence_examples.py]
 nav:
   - Tutorial: index.md
   - choosing.md
