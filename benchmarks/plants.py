@@ -121,11 +121,22 @@ def multivariable(rng, n):
     return u, np.column_stack(y), 0.05
 
 
+def controlled(rng, n):
+    """A linear plant under PI control and coloured noise, to estimate on; then in open loop."""
+    a = np.poly([rng.uniform(0.7, 0.92), rng.uniform(0, 0.5)])
+    gain, noise = rng.uniform(1, 3), 0.1 * smooth(rng, n, rng.choice([0.0, 0.6, 0.9]))
+    b, law = np.array([0, a.sum(), 0]), np.array([1.1 * gain, -gain])
+    loop = np.convolve(a, [1, -1]) + np.convolve(b, law)
+    u = lfilter(np.convolve(law, a), loop, steps(rng, n, 25) - noise)
+    u[n // 2 :] = 1.7 * u.std() * steps(rng, n - n // 2, 10)
+    return u, lfilter(b, a, u), noise
+
+
 PLANTS = {
     plant.__name__: plant
     for plant in (
         *(linear, resonant, drifting, delayed, saturating, dead_zone),
-        *(stiffening, hysteretic, tanks, reactor, sticking, multivariable),
+        *(stiffening, hysteretic, tanks, reactor, sticking, multivariable, controlled),
     )
 }
 
@@ -134,5 +145,7 @@ def simulated(name, seed, n=1000):
     """Return n samples to estimate on, n to validate on, and the plant's own fit to the latter."""
     rng = np.random.default_rng([seed, list(PLANTS).index(name)])
     u, clean, noise = PLANTS[name](rng, 2 * n)
-    y = clean + noise * clean.std(axis=0) * rng.normal(size=clean.shape)
+    if np.isscalar(noise):
+        noise = noise * clean.std(axis=0) * rng.normal(size=clean.shape)
+    y = clean + noise
     return *sn.Data(u=u, y=y).split(n), sn.fit_percent(y[n:], clean[n:]).mean()

@@ -23,8 +23,8 @@ from .linear.constant import constant as constant
 from .linear.continuous import ProcessModel as ProcessModel
 from .linear.continuous import TransferFunctionModel as TransferFunctionModel
 from .linear.correlation import cra as cra
-from .linear.correlation import feedback_test as feedback_test
 from .linear.correlation import pexcit as pexcit
+from .linear.feedback import feedback_test as feedback_test
 from .linear.fir import FIRModel as FIRModel
 from .linear.handmade import from_control as from_control
 from .linear.handmade import idpoly as idpoly

@@ -62,6 +62,22 @@ def test_feedback_is_found_and_not_held_against_the_model():
     assert tests.passed and "feedback" in tests.verdict
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_controller_that_acts_within_the_sample_is_no_direct_term(seed):
+    data = plants.controlled(seed)
+    assert sn.feedback_test(data).at_once == ["u1"] and sn.delayest(data) == 1
+    assert not sn.n4sid(data).D.any() and not sn.ssest(data, 2).D.any()
+    assert "same sample" in repr(sn.feedback_test(data.replace(y=-data.y)))
+
+
+@given(st.integers(0, 999), st.sampled_from([-1, -0.2, 0.2, 1]), st.sampled_from([1, 10]))
+def test_a_direct_term_is_no_controller(seed, direct, hold):
+    u, e = np.random.default_rng(seed).normal(size=(2, 500))
+    u = u[np.arange(500) // hold]
+    data = sn.Data(u=u, y=lfilter([0, 1], [1, -0.8], u + 0.05 * e) + direct * u)
+    assert not sn.feedback_test(data).at_once
+
+
 def test_several_channels_experiments_and_gaps():
     data = [two_by_two(0), two_by_two(1)[:2000]]
     assert sn.delayest(data).tolist() == [2, 3]

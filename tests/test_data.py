@@ -114,3 +114,8 @@ def test_a_time_index_gives_the_sample_time():
     assert (sn.Data(y=y).dt, sn.Data(y=y, dt=1).dt, sn.Data(y=y.to_numpy()).dt) == (0.25, 1, 1)
     with pytest.raises(sn.DataError, match="unevenly"):
         sn.Data(y=y.set_axis(pd.to_timedelta([0, 1, 5], "s")))
+
+
+def test_a_record_of_one_side_can_change_its_length():
+    assert sn.Data(u=[1, 2]).replace(u=[1, 2, 3]).y.shape == (3, 0)
+    assert sn.Data(y=[1, 2], outputs="level").replace(y=[1]).outputs == ("level",)

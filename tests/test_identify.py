@@ -13,6 +13,7 @@ from scipy.signal import lfilter
 import sysid_nn as sn
 from sysid_nn.cli.main import main
 from sysid_nn.search import board, committee, recipe
+from sysid_nn.search.probe import Probe
 from sysid_nn.search.trial import Trial
 
 EST, VAL = sn.datasets.mr_damper()[:1100].split(700)
@@ -174,6 +175,28 @@ def test_feedthrough_can_be_forbidden():
         study = sn.identify(data, effort="quick", workers=1, feedthrough=feedthrough)
         direct = [model.linearize().to_control().D.any() for model in study.models.values()]
         assert direct == [feedthrough is None] * len(direct)
+
+
+@pytest.mark.parametrize(("seed", "colour"), [(0, 0.0), (1, 0.9)])
+def test_a_closed_loop_gives_the_plant_and_not_its_controller(seed, colour):
+    study = sn.identify(plants.controlled(seed, colour), **QUICK)
+    open_loop = plants.linear(*plants.CONTROLLED)
+    assert study.best is study.linear and not study.best.to_control().D.any()
+    assert sn.compare(open_loop, study.best, warmup=20).fit.iloc[0, 0] > 90
+    assert "closed loop" in str(study)
+
+
+def test_a_loop_with_no_test_signal_is_not_passed_off_as_the_plant():
+    y = lfilter([1, -0.9], [1, -0.6], np.random.default_rng(0).normal(size=300))
+    assert "its inverse" in str(sn.identify(sn.Data(u=-3 * y, y=y), **QUICK))
+    assert "its inverse" not in str(sn.identify(plants.linear([0, 1], [1, -0.5]), **QUICK))
+
+
+def test_a_net_that_runs_away_on_a_held_input_is_told_from_a_sound_one():
+    data = plants.linear([0, 0.1], [1, -0.9])
+    probe, sound = Probe.of([data], 0), sn.idpoly(B=[0, 0.1], F=[1, -0.9])
+    assert probe.runs_away(sn.idpoly(B=[0, 0.1], F=[1, -0.999]), sound)
+    assert not probe.runs_away(sn.idpoly(B=[0, 0.1], F=[1, -0.89]), sound)
 
 
 def test_a_time_series_and_idle_or_copied_inputs():

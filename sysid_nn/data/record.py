@@ -126,7 +126,9 @@ class Data:
             ("u", "inputs", self.input_channels),
             ("y", "outputs", self.output_channels),
         ):
-            if channels.named and changes.get(table, ()) is not None:
+            if not len(channels):
+                del arguments[table]
+            elif channels.named and changes.get(table, ()) is not None:
                 arguments[role] = channels.names
         return Data(**(arguments | changes))
 

@@ -15,6 +15,7 @@ from sysid_nn.data.experiments import Experiments, Records, Segment
 from sysid_nn.data.regressors import Regressors
 from sysid_nn.errors import DataError, SettingError, one_of, whole_number
 from sysid_nn.estimator import Loss, estimator
+from sysid_nn.linear.feedback import counters_at_once
 from sysid_nn.linear.lagged import Lagged, affordable_depth
 from sysid_nn.linear.parts import liveliest
 from sysid_nn.linear.realization import Realization
@@ -121,6 +122,7 @@ def search(
     if feedthrough is None:
         known = lagged.at(1, depth)
         feedthrough = not feedback and lagged.helps(lagged.outputs(0), known, lagged.inputs(0))
+        feedthrough = feedthrough and not counters_at_once(segments).any()
     tried = (depth, 2 * depth + 2) if depth < 0.6 * _LONGEST_HORIZON else (2 * depth,)
     horizons = {int(np.clip(each, shortest, longest)) for each in tried}
     subspaces = [

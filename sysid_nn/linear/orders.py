@@ -19,7 +19,8 @@ from sysid_nn.data.record import Data
 from sysid_nn.data.regressors import order_matrix
 from sysid_nn.errors import DataError, SettingError, one_of, whole_number
 from sysid_nn.linear.arx import arx
-from sysid_nn.linear.correlation import LEAST_FEEDBACK, feedback_evidence, with_inputs
+from sysid_nn.linear.correlation import with_inputs
+from sysid_nn.linear.feedback import controlled_inputs
 from sysid_nn.linear.oe import oe
 from sysid_nn.linear.polynomial import PolynomialModel
 from sysid_nn.optimize.information import information
@@ -84,11 +85,9 @@ def _all_delays(segments: Sequence[Segment], most: int) -> Indices:
     nu, ny = segments[0].u.shape[1], segments[0].y.shape[1]
     alone = [[Segment(u, y[:, [i]]) for u, y in segments] for i in range(ny)]
     delays = np.array([_delays(one, most, np.zeros(nu, int)) for one in alone])
-    if (delays == 0).any() and max(len(u) for u, _ in segments) > 20 * (nu + ny):
-        # A controller also ties u(t) to y(t), and that is no path through the plant.
-        chances, shares = feedback_evidence([Segment(u, bridged(y)) for u, y in segments], 5)
-        if (controlled := (chances < 1e-3) & (shares > LEAST_FEEDBACK)).any() and most:
-            delays = np.array([_delays(one, most, 1 * controlled) for one in alone])
+    # A controller also ties u(t) to y(t), and that is no path through the plant.
+    if most and (delays == 0).any() and (controlled := controlled_inputs(segments)).any():
+        delays = np.array([_delays(one, most, 1 * controlled) for one in alone])
     return delays
 
 

@@ -17,6 +17,7 @@ from sysid_nn.engine.fading import best_of, fit_fading, memory
 from sysid_nn.errors import DataError, one_of, whole_number
 from sysid_nn.estimator import Loss, estimator
 from sysid_nn.linear.covariance import covariance_at
+from sysid_nn.linear.feedback import counters_at_once
 from sysid_nn.linear.innovations import Innovations, table_of
 from sysid_nn.linear.n4sid import Candidate, Search, n_parameters, search, with_constant
 from sysid_nn.linear.parts import liveliest, starts_from_part
@@ -91,9 +92,10 @@ def ssest(
     best, fit = found.candidates[0], None
     if focus == "prediction" or not experiments.n_inputs:
         fit = refiner.predicting(best)
-    elif focus is None and (found.feedback or found.unstable):
-        fit = refiner.predicting(best)
-        if not (fit.model.radius > 1 or (found.feedback and refiner.is_complete(fit))):
+    elif focus is None:
+        feedback = found.feedback or counters_at_once(experiments.segments).any()
+        fit = refiner.predicting(best) if feedback or found.unstable else None
+        if fit and not (fit.model.radius > 1 or (feedback and refiner.is_complete(fit))):
             fit = None
     if fit is None:
         fit = refiner.simulating(len(best.model.A) if order else refiner.order_to_simulate())

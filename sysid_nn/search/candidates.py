@@ -55,22 +55,23 @@ class Plant(NamedTuple):
     n_inputs: int
     n_outputs: int
     delays: tuple[int, ...]
-    least_delay: int
+    least_delays: tuple[int, ...]
+    in_closed_loop: bool
     is_long: bool
     is_step_test: bool
 
     def nk(self, earlier: int = 0) -> Any:
         """Return the delays as an order, moved `earlier` by some samples."""
-        return _as_order([max(delay - earlier, self.least_delay) for delay in self.delays])
+        return self._as_order([delay - earlier for delay in self.delays])
 
     @property
     def cautious_nk(self) -> Any:
         """The delays, early enough for states to make up the rest, with no new feedthrough."""
-        return _as_order([max(delay - 3, min(delay, 1), self.least_delay) for delay in self.delays])
+        return self._as_order([max(delay - 3, min(delay, 1)) for delay in self.delays])
 
-
-def _as_order(delays: list[int]) -> Any:
-    return delays if len(set(delays)) > 1 else delays[0]
+    def _as_order(self, delays: list[int]) -> Any:
+        delays = list(map(max, delays, self.least_delays))
+        return delays if len(set(delays)) > 1 else delays[0]
 
 
 def linear_candidates(plant: Plant, effort: Effort) -> Iterator[Recipe]:
@@ -83,7 +84,7 @@ def linear_candidates(plant: Plant, effort: Effort) -> Iterator[Recipe]:
     if plant.is_step_test:
         yield from (recipe("procest", kind) for kind in ("P1D", "P2D", "P2DU", "P2DZ", "P1DI"))
         return
-    direct = {"feedthrough": False} if plant.least_delay else {}
+    direct = {"feedthrough": False} if any(plant.least_delays) else {}
     yield recipe("impulseest", nk=1) if direct else recipe("impulseest")
     yield recipe("n4sid", **direct)
     for n in orders:
@@ -95,6 +96,11 @@ def linear_candidates(plant: Plant, effort: Effort) -> Iterator[Recipe]:
     if effort.level:
         yield recipe("ssest", **direct)
         yield recipe("armax", 2, 2, 2, plant.nk())
+    if plant.in_closed_loop:
+        # Only a model of the noise keeps feedback from biasing that of the plant.
+        for n in orders[:4]:
+            yield recipe("bj", n + 1, 2, 2, n, plant.nk(earlier=1))
+            yield recipe("bj", n, 1, 1, n, plant.nk())
 
 
 def nonlinear_candidates(

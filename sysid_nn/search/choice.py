@@ -3,6 +3,8 @@
 import numpy as np
 
 from sysid_nn.arrays import Array, complete_rows
+from sysid_nn.linear.correlation import convolved
+from sysid_nn.linear.covariance import whitener
 from sysid_nn.metrics import correlation_time
 from sysid_nn.search.board import Board, Entry, geometric_mean
 from sysid_nn.search.recipe import CONSTANT
@@ -10,6 +12,8 @@ from sysid_nn.search.trial import size_of
 
 # Ratios of RMS error within which the simpler model wins: of another kind, and of the same kind.
 _LEVEL, _LEVEL_IN_KIND = 1.02, 1.01
+# The latter for whitened errors, in which a worse model shows less.
+_LEVEL_IF_WHITE = 1.003
 # And within which a linear model beats a net, unless the difference is significant.
 _BY_CHANCE = 1.08
 _FAR = 1.25
@@ -25,15 +29,15 @@ _FEW, _QUICK = 15, 0.9
 _SHOWS = 1.05
 
 
-def simplest_level(ranked: list[Entry]) -> Entry:
+def simplest_level(ranked: list[Entry], in_closed_loop: bool) -> Entry:
     """Return the simplest of the candidates that are level with the best."""
-    scores = _past_the_drift(ranked)
+    scores = _past_the_feedback(ranked) if in_closed_loop else _past_the_drift(ranked)
     first = min(scores, key=scores.__getitem__)
 
     def is_level(entry: Entry) -> bool:
         ratio = scores[entry] / scores[first]
         if first.recipe.is_nonlinear and not entry.recipe.is_nonlinear and ratio < _BY_CHANCE:
-            lasting = correlation_time(entry.errors)
+            lasting = 1.0 if in_closed_loop else correlation_time(entry.errors)
             return ratio <= _LEVEL or _evidence(ratio, entry, lasting) <= _SIGNIFICANT
         return ratio <= _LEVEL
 
@@ -41,8 +45,26 @@ def simplest_level(ranked: list[Entry]) -> Entry:
     kind = min(entry.recipe.complexity for entry in level)
     level = [entry for entry in level if entry.recipe.complexity == kind]
     least = min(scores[entry] for entry in level)
-    close = [entry for entry in level if scores[entry] <= _LEVEL_IN_KIND * least]
+    bar = least * (_LEVEL_IF_WHITE if in_closed_loop else _LEVEL_IN_KIND)
+    close = [entry for entry in level if scores[entry] <= bar]
     return min(close, key=lambda entry: entry.parameters)
+
+
+def _past_the_feedback(ranked: list[Entry]) -> dict[Entry, float]:
+    """Return the scores to choose by in closed loop: the errors that their own past leaves open.
+
+    The input tells of earlier noise, so a wrong model may beat the true plant in free run. Once
+    the errors' past is allowed for, that gains nothing.
+    """
+    n_folds = min(len(entry.trials) for entry in ranked)
+
+    def surprises(entry: Entry) -> float:
+        errors = [trial.errors for trial in entry.trials[:n_folds]]
+        filters = [whitener(np.nan_to_num(column)) for column in np.concatenate(errors).T]
+        white = (np.column_stack(list(map(convolved, e.T, filters))) for e in errors)
+        return geometric_mean(list(map(size_of, white)))
+
+    return {entry: surprises(entry) + 1e-6 for entry in ranked}
 
 
 def _past_the_drift(ranked: list[Entry]) -> dict[Entry, float]:
@@ -78,21 +100,24 @@ def _is_slow(first: Entry, ranked: list[Entry]) -> bool:
     return any(size_of(np.diff(entry.errors, axis=0)) < _SHOWS * own for entry in constants)
 
 
-def favourite(ranked: list[Entry]) -> Entry:
+def favourite(ranked: list[Entry], in_closed_loop: bool) -> Entry:
     """Return the simplest of the best, or else an ensemble that far outfits a linear one.
 
     Where each stretch shows something of its own, no held-out one can reward having learnt it.
     """
-    simplest = simplest_level(ranked)
-    for entry in ranked if not simplest.recipe.is_nonlinear else ():
+    simplest = simplest_level(ranked, in_closed_loop)
+    for entry in ranked if not (simplest.recipe.is_nonlinear or in_closed_loop) else ():
         if entry.recipe.estimator == "ensemble" and entry.score() < _FAR * simplest.score():
             misfit = np.mean([trial.misfit for trial in entry.trials])
             return entry if _OUTFITS * misfit < simplest.score() else simplest
     return simplest
 
 
-def beats(entry: Entry, other: Entry) -> bool:
-    """Return whether one candidate's error is far below another's, and not by chance."""
+def beats(entry: Entry, other: Entry, in_closed_loop: bool) -> bool:
+    """Return whether one candidate's error is clearly below another's, and not by chance."""
+    if in_closed_loop:
+        scores = _past_the_feedback([entry, other])
+        return _evidence(scores[other] / scores[entry], other, 1.0) > _SIGNIFICANT
     ratio = other.score() / entry.score()
     return ratio > _FAR and _evidence(ratio, other, correlation_time(other.errors)) > _CONVINCING
 

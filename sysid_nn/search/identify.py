@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from itertools import compress
 from typing import Literal
 
+from sysid_nn.data.channels import quoted
 from sysid_nn.data.experiments import Experiments, Records, as_records, matched
 from sysid_nn.errors import DataError, SettingError, one_of, whole_number
 from sysid_nn.search.board import Board
 from sysid_nn.search.candidates import EFFORTS, Plant, effort_for
 from sysid_nn.search.folds import folds_of, sample_of, set_aside
-from sysid_nn.search.prepare import input_delays, is_step_test, prepared
+from sysid_nn.search.prepare import fed_back, input_delays, is_step_test, prepared
 from sysid_nn.search.probe import Probe
 from sysid_nn.search.recipe import LINEAR, NONLINEAR
 from sysid_nn.search.selection import Selection
@@ -72,6 +74,7 @@ def identify(
         notes.append("The outputs have spikes: none is scored, and the refits use the robust loss.")
     reach = effort_for(effort, sum(map(len, sample)))
     folds = folds_of(sample, warmup, reach.folds)
+    controlled = fed_back(sample)
     board = Board(
         folds,
         Scoring(
@@ -85,10 +88,18 @@ def identify(
         n_inputs=len(first.inputs),
         n_outputs=len(first.outputs),
         delays=input_delays(sample),
-        least_delay=int(feedthrough is False),
+        least_delays=tuple(int(reacts or feedthrough is False) for reacts in controlled),
+        in_closed_loop=any(controlled),
         is_long=len(folds) == 1,
         is_step_test=is_step_test(work),
     )
+    if plant.in_closed_loop:
+        notes.append(
+            f"The input {quoted(compress(first.inputs, controlled))} reacts to the outputs, as in "
+            "closed loop, so it was given no direct term. A wrong model can fit such data better "
+            "in free run than the plant itself, so the choice went by the part of each "
+            "candidate's errors that their own past does not predict."
+        )
     if plant.is_step_test:
         notes.append("The data is a step test, so only process models were tried.")
     selection = Selection(board, plant, reach, [*LINEAR, *wanted], seed)

@@ -10,9 +10,12 @@ from sysid_nn.data.copies import copied_columns, copy_sentence
 from sysid_nn.data.experiments import Experiments, matched
 from sysid_nn.data.record import Data
 from sysid_nn.errors import DataError
+from sysid_nn.linear.feedback import controlled_inputs
 from sysid_nn.linear.orders import delayest
 
 _FEWEST_SAMPLES = 40
+# Of an input's variance. The outputs also help to predict a smooth input that is read with noise.
+_UNFORESEEN = 0.03
 
 
 def prepared(records: Sequence[Data]) -> tuple[list[Data], list[str]]:
@@ -50,6 +53,11 @@ def input_delays(records: Sequence[Data]) -> tuple[int, ...]:
         return tuple(np.atleast_1d(delayest(records)).tolist()) if records[0].inputs else ()
     except DataError:
         return (1,) * len(records[0].inputs)
+
+
+def fed_back(records: Sequence[Data]) -> tuple[bool, ...]:
+    """Return for each input whether a controller passes the outputs' noise on to it."""
+    return tuple(controlled_inputs(Experiments.of(records).segments, _UNFORESEEN).tolist())
 
 
 def is_step_test(records: Sequence[Data]) -> bool:

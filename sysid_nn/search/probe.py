@@ -13,6 +13,8 @@ from sysid_nn.nets.stress import spliced_input
 _LONGEST = 12_000
 # In units of the outputs' expected range.
 _BLOWN_UP = 5.0
+# Quantiles of the inputs at which they are held, and for how many samples.
+_LEVELS, _HELD = (0.7, 0.9, 0.3, 0.1), 300
 
 
 class Probe(NamedTuple):
@@ -40,6 +42,18 @@ class Probe(NamedTuple):
     def response(self, model: Model) -> Array:
         """Return a model's outputs from rest."""
         return model.respond(self.inputs, None, 0).outputs
+
+    def runs_away(self, model: Model, other: Model) -> bool:
+        """Return whether held inputs part a model from a sound one by the outputs' whole range.
+
+        Many a useful net drifts there, so this only chooses between two that are level.
+        """
+        u = self.inputs.u
+        # Whole rows, so that inputs which move together stay together.
+        rows = np.argsort(u, axis=0)[(np.array(_LEVELS) * len(u)).astype(int)].T.ravel()
+        held = self._replace(inputs=self.inputs.replace(u=np.repeat(u[rows], _HELD, axis=0)))
+        own, sound = held.response(model), held.response(other)
+        return self.allows(sound) and not (np.abs(own - sound) < self.high - self.low).all()
 
     def allows(self, response: Array) -> bool:
         """Return whether outputs stay within reason."""

@@ -8,7 +8,7 @@ from sysid_nn.data.experiments import Records
 from sysid_nn.model import Model
 from sysid_nn.nets.net import Net
 
-LINEAR = ("arx", "armax", "oe", "n4sid", "ssest", "procest", "impulseest")
+LINEAR = ("arx", "armax", "oe", "bj", "n4sid", "ssest", "procest", "impulseest")
 NONLINEAR = ("nlarx", "nlhw", "nlwh", "nlss")
 
 

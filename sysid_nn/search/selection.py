@@ -115,7 +115,9 @@ class Selection:
         """Return the sound nets, best first, and the general ones that blew up at a glance."""
         board, plant, effort = self.board, self.plant, self.effort
         free_run = board.scoring.horizon is None
-        recipes = nonlinear_candidates(plant, _order_of(linear), effort, integrating, free_run)
+        recipes = nonlinear_candidates(
+            plant, _order_of(linear, plant.in_closed_loop), effort, integrating, free_run
+        )
         glances = [recipe.with_options(**_GLANCE) for recipe in self._allowed(recipes)]
         first = board.run(glances, 1)
         if first and first[0].score(1) < linear[0].score(1):
@@ -187,9 +189,9 @@ def _promising(nets: list[Entry], count: int) -> list[Entry]:
     return [nets[k] for k in np.argsort(handicapped, kind="stable")[:count]]
 
 
-def _order_of(linear: list[Entry]) -> int:
+def _order_of(linear: list[Entry], in_closed_loop: bool) -> int:
     with_order = [entry for entry in linear if entry.recipe.orders]
     if not with_order:
         return 2
-    best = simplest_level(with_order).recipe
-    return int(best.orders[best.estimator == "oe"])
+    best = simplest_level(with_order, in_closed_loop).recipe
+    return int(best.orders[{"oe": 1, "bj": 3}.get(best.estimator, 0)])

@@ -5,12 +5,15 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import pandas as pd
 
+from sysid_nn.linear.model import LinearModel
+from sysid_nn.model import Model
 from sysid_nn.search.board import Board
 from sysid_nn.search.winners import Winner
 from sysid_nn.validation.compare import Comparison
 
 # Of the output's spread in estimation.
 _STILL = 0.2
+_EXACT = 99.9
 
 
 def verdict_of(
@@ -43,6 +46,11 @@ def verdict_of(
             )
         if not best.recipe.is_nonlinear:
             yield from _why_linear(best, board)
+            if best.entry.fit() > _EXACT and _acts_at_once(best.final):
+                yield (
+                    "The fit is exact, with a direct term. If a controller made the input from the "
+                    "output, this is its inverse and not the plant: log again with a test signal."
+                )
         else:
             fit = fits[linear.final.name]
             yield f"The best linear model, {linear.final.name}, fits {fit:.1f}%."
@@ -54,6 +62,11 @@ def verdict_of(
     folds = f"{len(board.folds)} held-out quarter{'s' * (len(board.folds) > 1)}"
     ranked = f"{len(board.entries)} candidates were ranked by {board.scoring}"
     yield f"{ranked} on {folds} of the estimation data."
+
+
+def _acts_at_once(model: Model) -> bool:
+    assert isinstance(model, LinearModel)
+    return bool(model.dt and model._realization(model.dt, False).D.any())
 
 
 def _why_linear(best: Winner, board: Board) -> Iterator[str]:

@@ -37,7 +37,8 @@ def winners(
     """
     board, ranked = selection.board, selection.finalists()
     datasets = [work] if work is everything else [work, everything]
-    choose = _unrefitted if options is None else _Refits(selection, datasets, options).first_sound
+    refits = _Refits(selection, datasets, options or {})
+    choose = refits.unrefitted if options is None else refits.first_sound
     found = bool(ranked) and (
         uses_the_input(ranked[0], board, selection.seed)
         or (selection.plant.is_step_test and explains_the_step(ranked[0], board))
@@ -50,13 +51,6 @@ def winners(
     nothing = Winner(constant, CONSTANT, CONSTANT.fit(work), CONSTANT.fit(everything))
     kept = {"best": best or nothing, "linear": linear or impulse or nothing}
     return kept | ({"impulse": impulse} if impulse else {})
-
-
-def _unrefitted(ranked: list[Entry]) -> Winner | None:
-    if not ranked:
-        return None
-    entry = favourite(ranked)
-    return Winner(entry, entry.recipe, entry.trials[0].model, entry.trials[0].model)
 
 
 class _Fit(NamedTuple):
@@ -72,12 +66,20 @@ class _Refits:
     ) -> None:
         self._board, self._committee = selection.board, selection.committee
         self._datasets, self._options, self._rounds = datasets, options, selection.effort.rounds
+        self._in_closed_loop = selection.plant.in_closed_loop
         self._done: dict[tuple[str, int], Trial | str] = {}
+
+    def unrefitted(self, ranked: list[Entry]) -> Winner | None:
+        """Return the simplest of the best as it was on the first fold."""
+        if not ranked:
+            return None
+        entry = favourite(ranked, self._in_closed_loop)
+        return Winner(entry, entry.recipe, entry.trials[0].model, entry.trials[0].model)
 
     def first_sound(self, ranked: list[Entry]) -> Winner | None:
         """Return the simplest of the best; one that cannot be refitted gives way to the next."""
         while ranked:
-            entry = self._safer(favourite(ranked), ranked)
+            entry = self._safer(favourite(ranked, self._in_closed_loop), ranked)
             scored = self._refit(entry.recipe, 0)
             last = len(self._datasets) - 1
             if scored and (
@@ -92,12 +94,14 @@ class _Refits:
         mean = next((other for other in ranked if other.recipe.estimator == "ensemble"), entry)
         if mean is entry or not entry.recipe.is_nonlinear:
             return entry
-        if beats(entry, mean) and self._refit(entry.recipe, 0):
+        if beats(entry, mean, self._in_closed_loop) and self._refit(entry.recipe, 0):
             return entry
         together, alone = self._refit(mean.recipe, 0), self._refit(entry.recipe, 0)
-        return (
-            mean if together and not (alone and is_typical(alone.trial, together.trial)) else entry
-        )
+        if not (together and alone):
+            return mean if together else entry
+        probe, models = self._board.probe, (alone.trial.model, together.trial.model)
+        strays = not is_typical(alone.trial, together.trial) or (probe and probe.runs_away(*models))
+        return mean if strays else entry
 
     def _refit(self, recipe: Recipe, dataset: int) -> _Fit | None:
         if recipe.estimator != "ensemble" or self._committee is None:
