@@ -13,6 +13,7 @@ from .data.signals import steps as steps
 from .engine.loops import row_function as row_function
 from .errors import DataError as DataError
 from .errors import DivergenceWarning as DivergenceWarning
+from .errors import ExtrapolationWarning as ExtrapolationWarning
 from .errors import ModelFileError as ModelFileError
 from .errors import SettingError as SettingError
 from .errors import SysidError as SysidError

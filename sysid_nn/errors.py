@@ -24,6 +24,10 @@ class DivergenceWarning(RuntimeWarning):
     """A simulation blew up; its output is NaN from that sample on."""
 
 
+class ExtrapolationWarning(UserWarning):
+    """A nonlinear model was asked for an operating point beyond the data that it was fitted to."""
+
+
 def _shown(value: object) -> str:
     """Return a value for a message, or its kind if it is a whole model or array."""
     return text if len(text := repr(value)) <= 60 else f"a {type(value).__name__}"

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, overload
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, overload
 
 import numpy as np
 
@@ -10,7 +10,13 @@ from sysid_nn.arrays import Array, as_columns
 from sysid_nn.data.experiments import Records, Signature, as_records, unbroken
 from sysid_nn.data.record import Data
 from sysid_nn.engine.start import System, fit_state
-from sysid_nn.errors import DataError, DivergenceWarning, SettingError, whole_number
+from sysid_nn.errors import (
+    DataError,
+    DivergenceWarning,
+    ExtrapolationWarning,
+    SettingError,
+    whole_number,
+)
 from sysid_nn.immutable import Immutable
 from sysid_nn.operating_point import inputs_for, levels_of
 from sysid_nn.threads import single_threaded_blas
@@ -23,6 +29,8 @@ if TYPE_CHECKING:
 
 # In units of the estimation data's spread, or of the record's own values if those are larger.
 _DIVERGED = 1e8
+# Of the width of an input's range.
+_BEYOND = 0.05
 
 
 class Response(NamedTuple):
@@ -41,6 +49,8 @@ class Model(Immutable, kw_only=True):
 
     signature: Signature
     training: Training | None = None
+    # Whether its form says nothing about the plant beyond the range that it was fitted to.
+    _guesses: ClassVar[bool] = True
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -66,6 +76,13 @@ class Model(Immutable, kw_only=True):
     def y0(self) -> Array:
         """The outputs at rest at the operating point."""
         return self.signature.y_scale.centre
+
+    @property
+    def fitted_range(self) -> dict[str, tuple[float, float]]:
+        """Each channel's lowest and highest value in estimation; empty if made by hand."""
+        if (seen := self.signature.seen) is None:
+            return {}
+        return dict(zip(self.inputs + self.outputs, zip(*seen.tolist(), strict=True), strict=True))
 
     @property
     def name(self) -> str:
@@ -127,13 +144,12 @@ class Model(Immutable, kw_only=True):
         >>> idpoly(B=[0, 1], F=[1, -0.5]).linearize(y=3.0).u0.round(6)
         array([1.5])
         """
-        if y is None:
-            return self._linearize(self._inputs_at(u))
-        signature = self.signature
-        given, wanted = levels_of("u", u, signature.inputs), levels_of("y", y, signature.outputs)
-        return self._linearize(
-            inputs_for(wanted, given, signature, lambda at: self._linearize(at).y0)
-        )
+        if y is not None:
+            signature = self.signature
+            given = levels_of("u", u, signature.inputs)
+            wanted = levels_of("y", y, signature.outputs)
+            u = inputs_for(wanted, given, signature, lambda at: self._linearize(at).y0)
+        return self._linearize(self._inputs_at(u))
 
     @single_threaded_blas()
     @np.errstate(all="ignore")
@@ -171,6 +187,14 @@ class Model(Immutable, kw_only=True):
     def _inputs_at(self, u: Any) -> Array:
         """Return constant inputs as a user gave them, with `u0` for any that are left open."""
         given = levels_of("u", u, self.signature.inputs)
+        for name, level in zip(self.inputs, given, strict=True) if self._guesses else ():
+            low, high = self.fitted_range.get(name, (level, level))
+            if max(low - level, level - high) > _BEYOND * (high - low):
+                message = (
+                    f"'{name}' = {level:.4g} is outside the estimation data, {low:.4g} to "
+                    f"{high:.4g}, so the model is guessing. Fit it to data from that point."
+                )
+                warnings.warn(message, ExtrapolationWarning, stacklevel=3)
         return np.where(np.isnan(given), self.u0, given)
 
     def _linearize(self, u: Array) -> "LinearModel":
@@ -230,10 +254,17 @@ class Model(Immutable, kw_only=True):
         return outputs[0] if isinstance(data, Data) else outputs
 
     def __repr__(self) -> str:
-        clock = f"dt = {self.dt:g}" if self.dt else "continuous time"
+        unit = self.signature.time_unit
+        clock = (
+            f"dt = {self.dt:g} {unit}"
+            if self.dt
+            else "continuous time" + f" in {unit}" * bool(unit)
+        )
         inputs = ", ".join(self.signature.inputs.labels) or "no input"
         lines = self._describe() + (self.training.summary(self.outputs) if self.training else [])
-        title = f"{self.name}: {inputs} -> {', '.join(self.signature.outputs.labels)}, {clock}"
+        title = (
+            f"{self.name}: {inputs} -> {', '.join(self.signature.outputs.labels)}, {clock.rstrip()}"
+        )
         return "\n  ".join([title, *lines])
 
 

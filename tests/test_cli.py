@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 import sys
@@ -26,6 +27,12 @@ def test_fit_prints_the_comparison_and_saves_what_is_asked(log, tmp_path, capsys
     assert (tmp_path / "fit.png").read_bytes().startswith(b"\x89PNG")
     assert main(["fit", log, *COLUMNS, *saving]) == 2
     assert "already exists" in capsys.readouterr().err
+
+
+def test_fit_gives_json_and_a_report(log, tmp_path, capsys):
+    assert main(["fit", log, *COLUMNS, "--json", "--report", str(tmp_path / "r.html")]) == 0
+    fit = json.loads(capsys.readouterr().out)["fit"]["OE [4 2 1]"]["force"]
+    assert f"{fit:.2f}%" in (tmp_path / "r.html").read_text("utf-8")
 
 
 def test_fit_finds_a_long_delay_and_can_leave_spikes_unscored(tmp_path, capsys):

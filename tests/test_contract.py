@@ -122,6 +122,15 @@ def test_units_and_zeros_change_no_fit(family):
     )
 
 
+def test_keeps_the_range_and_the_time_unit_of_its_data(family):
+    data = DATA.replace(time_unit="min")
+    model, table = FAMILIES[family](data), data.to_pandas()
+    assert model.fitted_range == {name: (own.min(), own.max()) for name, own in table.items()}
+    assert "min" in repr(model.linearize()).splitlines()[0]
+    with pytest.raises(sn.DataError, match="time is in s, but min"):
+        model.simulate(data.replace(time_unit="s"))
+
+
 def test_refuses_other_data(model):
     if model.dt:
         with pytest.raises(sn.DataError, match="sample time"):

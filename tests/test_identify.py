@@ -303,9 +303,7 @@ def test_from_a_log_to_models_scores_and_a_simulation_with_any_name(
 def test_a_report_of_the_users_own_models_shows_where_validation_extrapolates(tmp_path):
     est, val = plants.saturating(300), plants.saturating(100, seed=1)
     models = {"<b>": sn.arx(est, 1, 1), "net": sn.nlarx(est, 1, 1, penalty=0.1, max_iterations=10)}
-    sn.write_report(
-        tmp_path / "r.html", val.replace(u=val.u + np.array([100, 0])), models, estimation=est
-    )
+    sn.write_report(tmp_path / "r.html", val.replace(u=val.u + np.array([100, 0])), models)
     page = (tmp_path / "r.html").read_text("utf-8")
     assert "100 of 100 samples, from sample 0" in page
     assert "<b>" not in page

@@ -94,3 +94,23 @@ def test_overlays_keep_names_as_text(call):
 def test_an_impossible_operating_point_is_refused(model, point, message):
     with pytest.raises(sn.SysidError, match=message):
         model.linearize(**point)
+
+
+def test_axes_carry_the_unit_of_time():
+    data = plants.linear([0, 1], [1, -0.5], noise=0.1, time_unit="s")
+    model = sn.arx(data, 1, 1)
+    assert sn.step(model).plot().axes[-1].get_xlabel() == "time [s]"
+    assert sn.bode([model, sn.spa(data)]).plot().axes[-1].get_xlabel() == "frequency [rad/s]"
+    with pytest.raises(sn.SettingError, match="Plot them apart"):
+        sn.step([model, sn.arx(data.replace(time_unit="h"), 1, 1)]).plot()
+
+
+@pytest.mark.filterwarnings("error")
+def test_only_a_nonlinear_model_warns_of_a_point_beyond_its_data():
+    data = plants.saturating(200)
+    net = sn.nlarx(data, 1, 1, penalty=0.1, max_iterations=10)
+    net.linearize({"valve": 12.0})
+    sn.arx(data, 1, 1).linearize({"valve": 25.0})
+    for call in (net.linearize, lambda u: sn.ensemble([net, net]).to_control(at=u)):
+        with pytest.warns(sn.ExtrapolationWarning, match="'valve' = 25 is outside"):
+            call({"valve": 25.0})

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from pathlib import Path
 
 import sysid_nn as sn
 from sysid_nn.cli import options
@@ -24,10 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PERCENT",
         help="exit with status 1 if any model fits any output less well",
     )
-    parser.add_argument(
-        "--plot", type=Path, metavar="FILE", help="save the plot: .png, .svg or .pdf"
-    )
-    parser.add_argument("--report", type=Path, metavar="FILE", help="write the HTML report")
+    options.add_plot(parser)
+    options.add_report(parser)
     options.add_json(parser)
     options.add_force(parser)
 

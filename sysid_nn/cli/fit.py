@@ -1,6 +1,7 @@
 """Fit an OE model, a sigmoid net and a GP impulse response, and compare them on unseen data."""
 
 import argparse
+import json
 from pathlib import Path
 
 import sysid_nn as sn
@@ -39,12 +40,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0, help="for the net's start (default: 0)")
     options.add_warmup(parser)
     options.add_despike(parser)
-    parser.add_argument(
-        "--plot", type=Path, metavar="FILE", help="save the plot: .png, .svg or .pdf"
-    )
+    options.add_plot(parser)
+    options.add_report(parser)
     parser.add_argument(
         "--save", type=Path, metavar="FOLDER", help=f"save {', '.join(_FILES)} there"
     )
+    options.add_json(parser)
     options.add_force(parser)
 
 
@@ -53,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
     from sysid_nn.search.prepare import input_delays
 
     paths = [arguments.save / name for name in _FILES] if arguments.save else []
-    options.check_writable(arguments, arguments.plot, *paths)
+    options.check_writable(arguments, arguments.plot, arguments.report, *paths)
     data = options.read_log(arguments.file, arguments)
     if arguments.validation:
         est, val = data, options.read_log(arguments.validation, arguments)
@@ -77,13 +78,16 @@ def run(arguments: argparse.Namespace) -> int:
         ),
         sn.impulseest(est, loss=arguments.loss),
     ]
-    result = sn.compare(
-        val.despike() if arguments.despike else val, models, warmup=arguments.warmup
-    )
+    val = val.despike() if arguments.despike else val
+    result = sn.compare(val, models, warmup=arguments.warmup)
     scored_on = arguments.validation or f"the other {len(val)}"
-    print(f"{data}\n\nFitted on {len(est)} samples, and validated on {scored_on}.\n{result}")
+    summary = f"{data}\n\nFitted on {len(est)} samples, and validated on {scored_on}.\n{result}"
+    print(json.dumps(options.scores(result), indent=1) if arguments.json else summary)
     for model, path in zip(models, paths, strict=False):
         sn.save(model, options.with_folder(path))
     if arguments.plot:
         options.save_figure(result.plot(), arguments.plot)
+    if arguments.report:
+        path = options.with_folder(arguments.report)
+        sn.write_report(path, val, models, estimation=est, warmup=arguments.warmup)
     return 0

@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_warmup(parser, "20")
     parser.add_argument("--workers", type=int, metavar="N", help="processes (default: every core)")
     parser.add_argument("--seed", type=int, default=0, help="for the nets' starts (default: 0)")
-    parser.add_argument("--report", type=Path, metavar="FILE", help="write the HTML report")
+    options.add_report(parser)
     parser.add_argument(
         "--save", type=Path, metavar="FOLDER", help=f"save {' and '.join(_FILES)} there"
     )

@@ -98,6 +98,18 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
+def add_report(parser: argparse.ArgumentParser) -> None:
+    """Add `--report`."""
+    parser.add_argument("--report", type=Path, metavar="FILE", help="write the HTML report")
+
+
+def add_plot(parser: argparse.ArgumentParser) -> None:
+    """Add `--plot`."""
+    parser.add_argument(
+        "--plot", type=Path, metavar="FILE", help="save the plot: .png, .svg or .pdf"
+    )
+
+
 def scores(result: "Comparison") -> dict[str, Any]:
     """Return a comparison for JSON, where a fit that is not finite is null."""
     tables = {"fit": result.fit, "rmse": result.rmse}

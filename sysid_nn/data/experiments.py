@@ -1,6 +1,7 @@
 """One or several records as the estimators see them: checked, scaled, and cut at gaps."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -54,22 +55,27 @@ class Scale(Immutable):
 
 
 class Signature(Immutable):
-    """What a model takes and gives: channels, their scales, and the sample time (0: continuous)."""
+    """What a model takes and gives: channels, their scales, and the sample time (0: continuous).
+
+    `seen` has the lowest, then the highest, value in estimation of each input, then each output.
+    """
 
     inputs: Channels
     outputs: Channels
     dt: float
     u_scale: Scale
     y_scale: Scale
+    time_unit: str = ""
+    seen: Array | None = None
 
     def centred_on(self, u: Array, y: Array) -> "Signature":
         """Return the signature whose scaled signals are zero at this physical point."""
         u_scale, y_scale = Scale(u, self.u_scale.spread), Scale(y, self.y_scale.spread)
-        return Signature(self.inputs, self.outputs, self.dt, u_scale, y_scale)
+        return replace(self, u_scale=u_scale, y_scale=y_scale)
 
     def scaled(self, record: Data) -> tuple[Array, Array]:
         """Return a record's u and y, matched to these channels and scaled; no outputs gives NaN."""
-        u, y = matched(record, self.inputs, self.outputs, self.dt)
+        u, y = matched(record, self.inputs, self.outputs, self.dt, self.time_unit)
         return self.u_scale.apply(u), self.y_scale.apply(y)
 
 
@@ -93,14 +99,14 @@ class Experiments(NamedTuple):
         first = records[0]
         if not all(record.outputs for record in records):
             raise DataError("The data has no output, so there is nothing to fit. Give it a y.")
-        pairs = [matched(r, first.input_channels, first.output_channels, first.dt) for r in records]
+        channels, time_unit = (first.input_channels, first.output_channels), first.time_unit
+        pairs = [matched(record, *channels, first.dt, time_unit) for record in records]
         segments = [Segment(u[rows], y[rows]) for u, y in pairs for rows in unbroken(u)]
         segments = [segment for segment in segments if not np.isnan(segment.y).all()]
         if not segments:
             raise DataError("No sample has both its inputs and an output. Use another record.")
         inputs, outputs = [segment.u for segment in segments], [segment.y for segment in segments]
-        _check_varies(inputs, first.inputs, "input")
-        _check_varies(outputs, first.outputs, "output")
+        seen = [*_ranges(inputs, first.inputs, "input"), *_ranges(outputs, first.outputs, "output")]
         u_scale, y_scale = Scale.of(inputs, centred), Scale.of(outputs, centred)
         for copy, sources in copied_columns(np.concatenate(inputs)).items():
             raise DataError(
@@ -108,7 +114,7 @@ class Experiments(NamedTuple):
                 "their effects apart. Leave it out, or use a record in which they move separately."
             )
         return cls(
-            Signature(first.input_channels, first.output_channels, first.dt, u_scale, y_scale),
+            Signature(*channels, first.dt, u_scale, y_scale, time_unit, np.array(seen).T),
             [Segment(u_scale.apply(u), y_scale.apply(y)) for u, y in segments],
         )
 
@@ -134,8 +140,15 @@ def as_records(data: Records) -> list[Data]:
     return records  # type: ignore[return-value]
 
 
-def matched(record: Data, inputs: Channels, outputs: Channels, dt: float) -> tuple[Array, Array]:
+def matched(
+    record: Data, inputs: Channels, outputs: Channels, dt: float, time_unit: str = ""
+) -> tuple[Array, Array]:
     """Return a record's u and y in the order of these channels. A `dt` of 0 takes any."""
+    if time_unit and record.time_unit not in ("", time_unit):
+        raise DataError(
+            f"The data's time is in {record.time_unit}, but {time_unit} is needed. Convert it with "
+            f"data.replace(dt=..., time_unit={time_unit!r})."
+        )
     if dt and abs(record.dt / dt - 1) > _SAME_DT:
         raise DataError(
             f"The data's sample time is {record.dt:g}, but {dt:g} is needed. Give the right dt "
@@ -152,7 +165,8 @@ def unbroken(u: Array) -> list[slice]:
     return stretches(complete_rows(u))
 
 
-def _check_varies(tables: list[Array], names: Sequence[str], role: str) -> None:
+def _ranges(tables: list[Array], names: Sequence[str], role: str) -> Iterator[tuple[float, float]]:
+    """Yield each channel's lowest and highest value, or refuse one that does not vary."""
     for k, name in enumerate(names):
         column = np.concatenate([table[:, k] for table in tables])
         column = column[~np.isnan(column)]
@@ -163,8 +177,10 @@ def _check_varies(tables: list[Array], names: Sequence[str], role: str) -> None:
                 "The record has 1 usable sample, too few to fit. Use a longer record, with time "
                 "running down the rows."
             )
-        if np.ptp(column) <= 1e-14 * np.abs(column).max():
+        low, high = column.min(), column.max()
+        if high - low <= 1e-14 * max(-low, high):
             raise DataError(
                 f"The {role} '{name}' is constant at {column[0]:g}, so the data cannot tell how "
                 f"the plant responds. Leave it out, or use a record in which it changes."
             )
+        yield low, high

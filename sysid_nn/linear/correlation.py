@@ -93,6 +93,7 @@ def cra(data: Records, *, lags: int = 20, prewhiten: int = 10) -> TimeResponse:
         title="Impulse response",
         inputs=signature.inputs,
         outputs=signature.outputs,
+        time_unit=signature.time_unit,
         time=signature.dt * np.arange(size, dtype=float),
         response=response * units,
         std=std * units,

@@ -217,4 +217,4 @@ def _signature(
             _check_shape(name, centre, (count,))
         scales.append(Scale(centre + np.zeros(count), np.ones(count)))
     channels = Channels.of(inputs, nu, "u", {}), Channels.of(outputs, ny, "y", {})
-    return Signature(*channels, dt, *scales)
+    return Signature(channels[0], channels[1], dt, scales[0], scales[1])

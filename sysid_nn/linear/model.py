@@ -28,6 +28,7 @@ class LinearModel(Model, kw_only=True):
     """
 
     covariance: Array | None = None
+    _guesses = False
 
     @property
     def parameters(self) -> Array:

@@ -212,7 +212,8 @@ def _linear(models: Any, at: Any, *others: type) -> dict[str, Any]:
 
 def _heading(name: str, title: str, model: Model) -> dict[str, Any]:
     signature = model.signature
-    return {"name": name, "title": title, "inputs": signature.inputs, "outputs": signature.outputs}
+    channels = {"inputs": signature.inputs, "outputs": signature.outputs}
+    return {"name": name, "title": title, "time_unit": signature.time_unit, **channels}
 
 
 def _as_given(models: Any, results: dict[str, Any]) -> Any:

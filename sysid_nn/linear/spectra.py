@@ -47,7 +47,8 @@ class Spectrum(FrequencyResponse):
 
         noise = Line(self.frequency, self.noise, deviations(confidence) * self.noise_std, "line")
         coherence = Line(self.frequency, self.coherence, None, "line")
-        return plot_noise(noise, coherence if len(self.inputs) else None, self.outputs.labels)
+        shown = coherence if len(self.inputs) else None
+        return plot_noise(noise, shown, self.outputs.labels, self.time_unit)
 
     def table(self) -> "pd.DataFrame":
         """Return the main figures; for a time series, where each spectrum peaks."""
@@ -226,6 +227,7 @@ def _spectrum(
         title="Frequency response" if gains.size else "Spectrum",
         inputs=signature.inputs,
         outputs=signature.outputs,
+        time_unit=signature.time_unit,
         frequency=angles / signature.dt,
         response=gains * units,
         phase=unwrapped(gains),

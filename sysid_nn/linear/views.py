@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import numpy as np
 
 from sysid_nn.arrays import Array
-from sysid_nn.data.channels import Channels
+from sysid_nn.data.channels import Channels, quoted
 from sysid_nn.data.significance import deviations, risk_of
+from sysid_nn.errors import SettingError
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,6 +27,7 @@ class View:
     title: str
     inputs: Channels
     outputs: Channels
+    time_unit: str
 
     def plot(self, *, confidence: float = 0.95) -> "Figure":
         """Plot each input's effect on each output, with its `confidence` region if known."""
@@ -62,7 +64,11 @@ class Overlay(dict[str, V]):
         risk_of(confidence)
         outputs, rows = _merged([view.outputs for view in self.values()])
         inputs, columns = _merged([view.inputs for view in self.values()])
-        layout = Layout(self._first.title, confidence, list(self), outputs, inputs, rows, columns)
+        units = {view.time_unit for view in self.values()} - {""}
+        if len(units) > 1:
+            raise SettingError(f"These count time in {quoted(sorted(units))}. Plot them apart.")
+        title, unit = self._first.title, "".join(units)
+        layout = Layout(title, confidence, list(self), outputs, inputs, rows, columns, unit)
         return self._first._draw(self, layout, confidence)
 
     def table(self) -> "pd.DataFrame":

@@ -69,7 +69,7 @@ class BlockModel(GraphModel, kw_only=True):
             signature = Signature(inputs, outputs, 0.0, u_scale, y_scale)
             return StaticFunction(signature, static_graph(stage), None, True)
         b, f = filter_polynomials(stage, k)
-        signature = Signature(inputs, outputs, self.dt, u_scale, y_scale)
+        signature = Signature(inputs, outputs, self.dt, u_scale, y_scale, self.signature.time_unit)
         return PolynomialModel.from_scaled(
             signature, b=b[None, None], f=f[None, None], structure="Filter"
         )

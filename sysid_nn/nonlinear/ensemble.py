@@ -97,7 +97,7 @@ class Ensemble(Model, kw_only=True):
 
     def _linearize(self, u: Array) -> StateSpaceModel:
         """Return the mean of the members' linear models."""
-        models = [member.linearize(u) for member in self.members]
+        models = [member._linearize(u) for member in self.members]
         systems = [plant_of(model)[0] for model in models]
         settled = [model.y0 for model in models]
         ranks = np.argsort(np.argsort(settled, axis=0), axis=0)

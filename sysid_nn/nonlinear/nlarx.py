@@ -102,7 +102,8 @@ def nlarx(
 
 
 def _on_levels(steps: NarxModel, data: Records) -> NarxModel:
-    signature = replace(steps.signature, y_scale=Experiments.of(data).signature.y_scale)
+    levels = Experiments.of(data).signature
+    signature = replace(steps.signature, y_scale=levels.y_scale, seen=levels.seen)
     graph, training = summed(steps.graph, steps.net, steps.signature, signature), steps.training
     states = measured_states(graph, scaled_segments(signature, data))
     training = training and replace(

@@ -7,11 +7,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from sysid_nn.arrays import Array
-from sysid_nn.plots.responses import FREQUENCY, Line, draw
+from sysid_nn.plots.responses import Line, draw, frequency_label
 from sysid_nn.plots.style import MEASURED, colour, legend, panels, text
 
 
-def plot_noise(noise: Line, coherence: Line | None, labels: Sequence[str]) -> Figure:
+def plot_noise(
+    noise: Line, coherence: Line | None, labels: Sequence[str], time_unit: str
+) -> Figure:
     """Plot a column for each output: its noise spectrum, and below that any coherence."""
     figure, grid = panels(1 if coherence is None else 2, len(labels), height=2.6)
     for k, label in enumerate(labels):
@@ -20,7 +22,7 @@ def plot_noise(noise: Line, coherence: Line | None, labels: Sequence[str]) -> Fi
         if coherence is not None:
             draw(grid[1, k], {0: coherence.of(k, logarithmic=True)})
             grid[1, k].set(ylim=(0, 1.05), ylabel="coherence")
-        grid[-1, k].set_xlabel(FREQUENCY)
+        grid[-1, k].set_xlabel(text(frequency_label(time_unit)))
     grid[0, 0].set_ylabel("spectrum" if coherence is None else "noise spectrum")
     return figure
 

@@ -11,7 +11,6 @@ from matplotlib.lines import Line2D
 from sysid_nn.arrays import Array
 from sysid_nn.plots.style import colour, legend, panels, text
 
-FREQUENCY = "frequency [rad per unit of time]"
 _MOST_POINTS = 4000
 _STYLES: dict[str, dict[str, Any]] = {
     "line": {"linewidth": 1.4},
@@ -31,6 +30,7 @@ class Layout(NamedTuple):
     inputs: Sequence[str]
     rows: Sequence[Sequence[int]]
     columns: Sequence[Sequence[int]]
+    time_unit: str
 
     def paths(self, row: int, column: int) -> Iterator[tuple[int, int, int]]:
         """Yield each model that has this panel, with its own output and input."""
@@ -44,7 +44,7 @@ class Layout(NamedTuple):
         """Add the title, the inputs' names and the legend."""
         for top, bottom, label in zip(grid[0], grid[-1], self.inputs, strict=True):
             top.set_title(text(f"from {label}"), fontsize="medium")
-            bottom.set_xlabel(x_label)
+            bottom.set_xlabel(text(x_label))
         regions = f", with {100 * self.confidence:g}% confidence regions" * banded
         figure.suptitle(self.title + regions, x=0.01, ha="left", fontsize="medium")
         styles = styles or ["line"] * len(self.names)
@@ -80,7 +80,8 @@ def plot_in_time(lines: Sequence[Line], layout: Layout) -> Figure:
         axes.axhline(0, color="0.6", linewidth=0.8)
         draw(axes, {k: lines[k].of(i, j) for k, i, j in layout.paths(row, column)})
         grid[row, 0].set_ylabel(text(layout.outputs[row]))
-    return layout.finish(figure, grid, "time", any(line.reach is not None for line in lines))
+    label = f"time [{layout.time_unit}]" if layout.time_unit else "time"
+    return layout.finish(figure, grid, label, any(line.reach is not None for line in lines))
 
 
 def plot_bode(gains: Sequence[Line], phases: Sequence[Line], layout: Layout) -> Figure:
@@ -96,7 +97,13 @@ def plot_bode(gains: Sequence[Line], phases: Sequence[Line], layout: Layout) -> 
         grid[2 * row, 0].set_ylabel(text(f"gain to\n{layout.outputs[row]}"))
         grid[2 * row + 1, 0].set_ylabel("phase [degrees]")
     banded = any(line.reach is not None for line in gains)
-    return layout.finish(figure, grid, FREQUENCY, banded, [line.style for line in gains])
+    label = frequency_label(layout.time_unit)
+    return layout.finish(figure, grid, label, banded, [line.style for line in gains])
+
+
+def frequency_label(time_unit: str) -> str:
+    """Return the label of a frequency axis."""
+    return f"frequency [rad/{time_unit}]" if time_unit else "frequency [rad per unit of time]"
 
 
 def draw(axes: Axes, lines: dict[int, Line], logarithmic: bool = False) -> None:

@@ -42,7 +42,7 @@ def write_report(
 ) -> None:
     """Write the validation report of any models on `data`, scored as `compare` does.
 
-    Given the `estimation` data too, it shows that, and where `data` leaves its range.
+    Given the `estimation` data too, it shows that as well.
     """
     trained_on = [] if estimation is None else as_records(estimation)
     write_page(path, as_records(data), named_models(models), trained_on, horizon, warmup, None)
@@ -74,7 +74,7 @@ def write_page(
         residuals=sections.residuals(validation, models, leader),
         responses=sections.responses(final),
         final=final,
-        coverage=sections.coverage(estimation, validation),
+        coverage=sections.coverage(models[leader], validation),
         search=search,
     )
     write_text(path, page)

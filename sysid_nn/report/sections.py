@@ -91,20 +91,15 @@ def responses(models: Mapping[str, Model]) -> dict[str, Any]:
     return plots | ({"Poles and zeros": pzmap(small).plot} if small else {})
 
 
-def coverage(estimation: list[Data], validation: list[Data]) -> pd.DataFrame | None:
+def coverage(model: Model, validation: list[Data]) -> pd.DataFrame | None:
     """Return each channel's range in estimation, and where the validation data leaves it."""
-    if not estimation:
+    signature, rows = model.signature, {}
+    if signature.seen is None:
         return None
-    first, rows = estimation[0], {}
-    seen, new = (
-        np.concatenate(
-            [np.hstack(matched(r, first.input_channels, first.output_channels, 0)) for r in listed]
-        )
-        for listed in (estimation, validation)
-    )
-    labels = first.input_channels.labels + first.output_channels.labels
-    for label, trained, tried in zip(labels, seen.T, new.T, strict=True):
-        low, high = np.nanmin(trained), np.nanmax(trained)
+    tables = (matched(record, signature.inputs, signature.outputs, 0) for record in validation)
+    new = np.concatenate(list(map(np.hstack, tables)))
+    labels = signature.inputs.labels + signature.outputs.labels
+    for label, low, high, tried in zip(labels, *signature.seen, new.T, strict=True):
         outside = np.flatnonzero((tried < low) | (tried > high))
         rows[label] = {
             "estimation": f"{low:.4g} to {high:.4g}",

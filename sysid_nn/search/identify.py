@@ -59,7 +59,7 @@ def identify(
     work, test = set_aside(records) if validation is None else (records, as_records(validation))
     first, sample = records[0], sample_of(work)
     for record in test:
-        matched(record, first.input_channels, first.output_channels, first.dt)
+        matched(record, first.input_channels, first.output_channels, first.dt, first.time_unit)
         if not record.outputs:
             raise DataError("The validation data has no output to score. Give it a y.")
     shortest = min(max(map(len, test)), max(map(len, sample)) // 4)
