@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 from scipy.signal import freqz, lfilter
 
 import sysid_nn as sn
+from sysid_nn.search.prepare import fed_back
 
 B, A = [0, 1, 0.5], [1, -1.5, 0.7]
 
@@ -76,6 +77,13 @@ def test_a_direct_term_is_no_controller(seed, direct, hold):
     u = u[np.arange(500) // hold]
     data = sn.Data(u=u, y=lfilter([0, 1], [1, -0.8], u + 0.05 * e) + direct * u)
     assert not sn.feedback_test(data).at_once
+
+
+@pytest.mark.parametrize("every", [2, 5])
+def test_an_output_at_a_slower_rate_is_no_sign_of_feedback(every):
+    data = plants.linear([1, 0.5], [1, -0.5], n=1000, noise=0.05)
+    data = data.replace(y=np.where(np.arange(1000)[:, None] % every, np.nan, data.y))
+    assert fed_back([data]) == (False,)
 
 
 def test_several_channels_experiments_and_gaps():

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import fdtrc
 
-from sysid_nn.arrays import Array, Indices, Mask, bridged
+from sysid_nn.arrays import Array, Indices, Mask
 from sysid_nn.data.covariances import given, moments
 from sysid_nn.data.excitation import check_consecutive
 from sysid_nn.data.experiments import Records, Segment
@@ -99,8 +99,14 @@ def controlled_inputs(segments: Sequence[Segment], least_surprise: float = 0.0) 
     nu, ny = segments[0].u.shape[1], segments[0].y.shape[1]
     if not nu or max(len(u) for u, _ in segments) <= 20 * (nu + ny):
         return np.zeros(nu, dtype=bool)
-    later = _later([Segment(u, bridged(y)) for u, y in segments], _LAW_LAGS)
+    later = _later([Segment(u, _held(y)) for u, y in segments], _LAW_LAGS)
     return (later.shows(1e-3) & (later.surprise > least_surprise)) | counters_at_once(segments)
+
+
+def _held(y: Array) -> Array:
+    """Fill gaps with the last value. A line across them would tell of later inputs."""
+    rows = np.where(np.isnan(y), 0, np.arange(len(y))[:, None])
+    return np.nan_to_num(np.take_along_axis(y, np.maximum.accumulate(rows), axis=0))
 
 
 class _Later(NamedTuple):

@@ -95,10 +95,10 @@ def identify(
     )
     if plant.in_closed_loop:
         notes.append(
-            f"The input {quoted(compress(first.inputs, controlled))} reacts to the outputs, as in "
-            "closed loop, so it was given no direct term. A wrong model can fit such data better "
-            "in free run than the plant itself, so the choice went by the part of each "
-            "candidate's errors that their own past does not predict."
+            f"The outputs act back on {quoted(compress(first.inputs, controlled))}, as in closed "
+            "loop. A model that learns the controller can then beat the plant itself, so a direct "
+            "term was ruled out there, and the final choice went by the part of each candidate's "
+            "errors that their own past does not predict."
         )
     if plant.is_step_test:
         notes.append("The data is a step test, so only process models were tried.")
