@@ -84,6 +84,12 @@ def to_reach(x, y, rmse):
     )
 
 
+def jax_fit(data, peers):
+    """Return jax-sysid's fit to a record, and the seconds that it takes."""
+    arrays = {"u": data.est.u, "y": data.est.y, "new_u": data.val.u, "new_y": data.val.y}
+    return run_peer(peers, "jax", "nets.py", "fit_free_run", **arrays)
+
+
 def speed(folder, peers):
     data, rng, rows = record(folder, "mr_damper"), np.random.default_rng(0), []
 
@@ -98,8 +104,7 @@ def speed(folder, peers):
             }
         )
 
-    arrays = {"u": data.est.u, "y": data.est.y, "new_u": data.val.u, "new_y": data.val.y}
-    peer = run_peer(peers, "jax", "nets.py", "fit_free_run", **arrays)
+    peer = jax_fit(data, peers)
     ours = np.median(
         [
             seconds(lambda s=s: sn.nlarx(data.est, 4, 5, 0, net=sn.SigmoidNet(8), seed=s), 2)

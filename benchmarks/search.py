@@ -4,6 +4,7 @@ import time
 
 import numpy as np
 from common import parser, record, show
+from nets import jax_fit
 from plants import PLANTS, simulated
 
 import sysid_nn as sn
@@ -56,5 +57,8 @@ if __name__ == "__main__":
     settings = given.effort, given.seeds
     if rows := [measured(given.records, name, *settings) for name in names if name not in PLANTS]:
         show(rows)
+    if given.peers:
+        peer = jax_fit(record(given.records, "mr_damper"), given.peers)
+        show([{"one fit to the damper": "jax-sysid", **peer}])
     if rows := [made_up(name, *settings) for name in names if name in PLANTS]:
         show(rows)
