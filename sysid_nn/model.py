@@ -255,16 +255,11 @@ class Model(Immutable, kw_only=True):
 
     def __repr__(self) -> str:
         unit = self.signature.time_unit
-        clock = (
-            f"dt = {self.dt:g} {unit}"
-            if self.dt
-            else "continuous time" + f" in {unit}" * bool(unit)
-        )
+        clock = f"dt = {self.dt:g}" if self.dt else "continuous time" + " in" * bool(unit)
         inputs = ", ".join(self.signature.inputs.labels) or "no input"
+        outputs = ", ".join(self.signature.outputs.labels)
         lines = self._describe() + (self.training.summary(self.outputs) if self.training else [])
-        title = (
-            f"{self.name}: {inputs} -> {', '.join(self.signature.outputs.labels)}, {clock.rstrip()}"
-        )
+        title = f"{self.name}: {inputs} -> {outputs}, {clock} {unit}".rstrip()
         return "\n  ".join([title, *lines])
 
 

@@ -48,10 +48,10 @@ def central_differences(function, x, step=1e-6):
 CONTROLLED = [0, 0.105, 0], [1, -1.15, 0.255]
 
 
-def controlled(seed, colour=0.9, n=1000):
+def controlled(seed, colour=0.9, size=0.1, n=1000):
     """That plant under PI control, with a stepping set point and coloured noise on the output."""
     rng, (b, a), law = np.random.default_rng(seed), CONTROLLED, [3.1, -3]
-    noise = 0.1 * lfilter([np.sqrt(1 - colour**2)], [1, -colour], rng.normal(size=n))
+    noise = size * lfilter([np.sqrt(1 - colour**2)], [1, -colour], rng.normal(size=n))
     set_point = rng.uniform(-1, 1, n)[np.arange(n) // 25]
     loop = np.convolve(a, [1, -1]) + np.convolve(b, law)
     u = lfilter(np.convolve(law, a), loop, set_point - noise)

@@ -177,13 +177,21 @@ def test_feedthrough_can_be_forbidden():
         assert direct == [feedthrough is None] * len(direct)
 
 
-@pytest.mark.parametrize(("seed", "colour"), [(0, 0.0), (1, 0.9)])
-def test_a_closed_loop_gives_the_plant_and_not_its_controller(seed, colour):
-    study = sn.identify(plants.controlled(seed, colour), **QUICK)
+@pytest.mark.parametrize(("seed", "colour", "missing"), [(0, 0.0, 0), (1, 0.9, 0), (0, 0.9, 0.25)])
+def test_a_closed_loop_gives_the_plant_and_not_its_controller(seed, colour, missing):
+    data = plants.controlled(seed, colour)
+    gaps = np.random.default_rng(seed).random(data.y.shape) < missing
+    study = sn.identify(data.replace(y=np.where(gaps, np.nan, data.y)), **QUICK)
     open_loop = plants.linear(*plants.CONTROLLED)
     assert study.best is study.linear and not study.best.to_control().D.any()
     assert sn.compare(open_loop, study.best, warmup=20).fit.iloc[0, 0] > 90
     assert "closed loop" in str(study)
+
+
+def test_a_loop_that_mostly_rejects_disturbances_still_shows_its_plant():
+    study = sn.identify(plants.controlled(2, size=0.7), **QUICK)
+    assert_allclose(study.linear.to_control().dcgain(), 1.0, rtol=0.35)
+    assert study.best is study.linear
 
 
 def test_a_loop_with_no_test_signal_is_not_passed_off_as_the_plant():

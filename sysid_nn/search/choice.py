@@ -3,7 +3,6 @@
 import numpy as np
 
 from sysid_nn.arrays import Array, complete_rows
-from sysid_nn.linear.correlation import convolved
 from sysid_nn.linear.covariance import whitener
 from sysid_nn.metrics import correlation_time
 from sysid_nn.search.board import Board, Entry, geometric_mean
@@ -58,11 +57,17 @@ def _past_the_feedback(ranked: list[Entry]) -> dict[Entry, float]:
     """
     n_folds = min(len(entry.trials) for entry in ranked)
 
+    def whitened(errors: Array, filters: list[Array]) -> Array:
+        # Just after a gap little can be foreseen. The same samples count for every candidate.
+        scored = ~np.isnan(errors + np.roll(errors, 1, axis=0))
+        scored = np.where(scored.any(axis=0), scored, ~np.isnan(errors))
+        columns = map(np.convolve, np.nan_to_num(errors).T, filters)
+        return np.where(scored, np.column_stack([c[: len(errors)] for c in columns]), np.nan)
+
     def surprises(entry: Entry) -> float:
         errors = [trial.errors for trial in entry.trials[:n_folds]]
-        filters = [whitener(np.nan_to_num(column)) for column in np.concatenate(errors).T]
-        white = (np.column_stack(list(map(convolved, e.T, filters))) for e in errors)
-        return geometric_mean(list(map(size_of, white)))
+        filters = [whitener(column[~np.isnan(column)]) for column in np.concatenate(errors).T]
+        return geometric_mean([size_of(whitened(own, filters)) for own in errors])
 
     return {entry: surprises(entry) + 1e-6 for entry in ranked}
 
@@ -120,6 +125,17 @@ def beats(entry: Entry, other: Entry, in_closed_loop: bool) -> bool:
         return _evidence(scores[other] / scores[entry], other, 1.0) > _SIGNIFICANT
     ratio = other.score() / entry.score()
     return ratio > _FAR and _evidence(ratio, other, correlation_time(other.errors)) > _CONVINCING
+
+
+def shows_past_the_feedback(ranked: list[Entry]) -> bool:
+    """Return whether a candidate leaves far less to surprise than the constant does.
+
+    A controller that rejects disturbances keeps the output stiller than the true plant's errors,
+    so a free run cannot show that.
+    """
+    scores = _past_the_feedback(ranked)
+    least, constants = min(scores.values()), (e for e in ranked if e.recipe is CONSTANT)
+    return any(_evidence(scores[entry] / least, entry, 1.0) > _CONVINCING for entry in constants)
 
 
 @np.errstate(all="ignore")

@@ -9,7 +9,13 @@ from sysid_nn.linear.statespace import StateSpaceModel
 from sysid_nn.model import Model
 from sysid_nn.nonlinear.ensemble import Ensemble
 from sysid_nn.search.board import Entry
-from sysid_nn.search.choice import beats, explains_the_step, favourite, uses_the_input
+from sysid_nn.search.choice import (
+    beats,
+    explains_the_step,
+    favourite,
+    shows_past_the_feedback,
+    uses_the_input,
+)
 from sysid_nn.search.committee import agree, is_typical, mean_of
 from sysid_nn.search.folds import Fold
 from sysid_nn.search.recipe import CONSTANT, Recipe
@@ -41,6 +47,7 @@ def winners(
     choose = refits.unrefitted if options is None else refits.first_sound
     found = bool(ranked) and (
         uses_the_input(ranked[0], board, selection.seed)
+        or (selection.plant.in_closed_loop and shows_past_the_feedback(ranked))
         or (selection.plant.is_step_test and explains_the_step(ranked[0], board))
     )
     best = choose(ranked if found else [])
