@@ -22,8 +22,8 @@ from sysid_nn.threads import single_threaded_blas
 
 # A nonlinear plant leaves traces of its input in the disturbances, which explain a small share.
 _LEAST_SHARE = 0.05
-# The lags of a controller's law, and the samples that it is sought in.
-_LAW_LAGS, _LAW_SAMPLES = 5, 2000
+# The lags of a controller's law, the fewest that hold a PID law, and the samples searched.
+_LAW_LAGS, _PID_LAGS, _LAW_SAMPLES = 5, 2, 2000
 # The mean size of errors over their RMS: 0.8 for Gaussian noise, and far less if most are zero.
 _SPARSE = 0.45
 # Logarithms of a likelihood ratio: for each sample, and in all.
@@ -171,12 +171,11 @@ def counters_at_once(segments: Sequence[Segment]) -> Mask:
     """
     nu, ny = segments[0].u.shape[1], segments[0].y.shape[1]
     width, found = ny + nu, np.zeros(nu, dtype=bool)
-    lags, channels = np.divmod(np.arange(width * (_LAW_LAGS + 1)), width)
-    blocks = Taps(channels, lags, np.ones((1, len(lags)), bool)).rows(
-        liveliest(segments, _LAW_SAMPLES)
-    )
-    rows = np.concatenate([np.zeros((0, len(lags))), *(values for values, _ in blocks)])
-    if len(rows) < 4 * len(lags):
+    part = liveliest(segments, _LAW_SAMPLES)
+    rows = _lagged_rows(part, _LAW_LAGS)
+    if 2 * len(rows) < sum(len(u) for u, _ in part):
+        rows = _lagged_rows(part, _PID_LAGS)  # Gaps leave few rows with every lag.
+    if len(rows) < 4 * rows.shape[1]:
         return found
     past = np.column_stack([rows[:, width:], np.ones(len(rows))])
     alone = [_least_absolute(column, past) for column in rows[:, :width].T]
@@ -190,6 +189,14 @@ def counters_at_once(segments: Sequence[Segment]) -> Mask:
             direct = _least_absolute(rows[:, i], np.column_stack([u, past]))
             found[j] = np.log(of_u.size * direct.size / (alone[i].size * law.size)) > needed
     return found
+
+
+def _lagged_rows(segments: Sequence[Segment], depth: int) -> Array:
+    """Return the complete rows of `[y u]` now, then at each lag."""
+    width = segments[0].u.shape[1] + segments[0].y.shape[1]
+    lags, channels = np.divmod(np.arange(width * (depth + 1)), width)
+    blocks = Taps(channels, lags, np.ones((1, len(lags)), bool)).rows(segments)
+    return np.concatenate([np.zeros((0, len(lags))), *(values for values, _ in blocks)])
 
 
 class _Regression(NamedTuple):
