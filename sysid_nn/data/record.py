@@ -11,6 +11,7 @@ from sysid_nn.arrays import Array, as_columns, bridged
 from sysid_nn.data.channels import Channels, quoted
 from sysid_nn.data.faults import harmful_spikes
 from sysid_nn.errors import DataError, SettingError, one_of, positive_number
+from sysid_nn.plots.labels import time_label
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -116,7 +117,7 @@ class Data:
     @property
     def time_label(self) -> str:
         """The word "time" with its unit, for an axis."""
-        return f"time [{self.time_unit}]" if self.time_unit else "time"
+        return time_label(self.time_unit)
 
     def replace(self, **changes: Any) -> "Data":
         """Return a copy with some of the constructor's arguments changed."""

@@ -154,13 +154,11 @@ def _disturbances(
     # What is left of noise-free data is rounding, which tells nothing.
     weights *= np.where(noise > 5e-6, 1 / noise, 0.0)
 
-    def errors(table: Array, gains: Array) -> Array:
-        return np.sum([convolved(c, gains[at]) for c, at in zip(table.T, places, strict=True)], 0)
+    def errors(table: Array) -> Array:
+        lagged = list(zip(table.T, places, strict=True))
+        return np.transpose([sum(convolved(c, own[at]) for c, at in lagged) for own in weights.T])
 
-    return [
-        Segment(u, np.column_stack([errors(np.hstack([y, u]), gains) for gains in weights.T]))
-        for u, y in segments
-    ]
+    return [Segment(u, errors(np.hstack([y, u]))) for u, y in segments]
 
 
 def counters_at_once(segments: Sequence[Segment]) -> Mask:

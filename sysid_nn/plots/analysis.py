@@ -7,7 +7,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from sysid_nn.arrays import Array
-from sysid_nn.plots.responses import Line, draw, frequency_label
+from sysid_nn.plots.labels import frequency_label
+from sysid_nn.plots.responses import Line, draw
 from sysid_nn.plots.style import MEASURED, colour, legend, panels, text
 
 

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from sysid_nn.arrays import Array
+from sysid_nn.plots.labels import frequency_label, time_label
 from sysid_nn.plots.style import colour, legend, panels, text
 
 _MOST_POINTS = 4000
@@ -80,7 +81,7 @@ def plot_in_time(lines: Sequence[Line], layout: Layout) -> Figure:
         axes.axhline(0, color="0.6", linewidth=0.8)
         draw(axes, {k: lines[k].of(i, j) for k, i, j in layout.paths(row, column)})
         grid[row, 0].set_ylabel(text(layout.outputs[row]))
-    label = f"time [{layout.time_unit}]" if layout.time_unit else "time"
+    label = time_label(layout.time_unit)
     return layout.finish(figure, grid, label, any(line.reach is not None for line in lines))
 
 
@@ -99,11 +100,6 @@ def plot_bode(gains: Sequence[Line], phases: Sequence[Line], layout: Layout) -> 
     banded = any(line.reach is not None for line in gains)
     label = frequency_label(layout.time_unit)
     return layout.finish(figure, grid, label, banded, [line.style for line in gains])
-
-
-def frequency_label(time_unit: str) -> str:
-    """Return the label of a frequency axis."""
-    return f"frequency [rad/{time_unit}]" if time_unit else "frequency [rad per unit of time]"
 
 
 def draw(axes: Axes, lines: dict[int, Line], logarithmic: bool = False) -> None:
