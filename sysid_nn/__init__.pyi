@@ -25,6 +25,7 @@ from .linear.continuous import ProcessModel as ProcessModel
 from .linear.continuous import TransferFunctionModel as TransferFunctionModel
 from .linear.correlation import cra as cra
 from .linear.correlation import pexcit as pexcit
+from .linear.delays import delayest as delayest
 from .linear.feedback import feedback_test as feedback_test
 from .linear.fir import FIRModel as FIRModel
 from .linear.handmade import from_control as from_control
@@ -35,7 +36,6 @@ from .linear.impulseest import impulseest as impulseest
 from .linear.iv import iv as iv
 from .linear.n4sid import n4sid as n4sid
 from .linear.oe import oe as oe
-from .linear.orders import delayest as delayest
 from .linear.orders import order_search as order_search
 from .linear.polynomial import PolynomialModel as PolynomialModel
 from .linear.procest import procest as procest

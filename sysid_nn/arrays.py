@@ -44,6 +44,15 @@ def as_columns(values: Any, name: str) -> Array:
     return columns
 
 
+def check_same_index(first: Any, second: Any, names: str) -> None:
+    """Refuse two pandas objects whose rows go by different labels."""
+    if hasattr(first, "iloc") and hasattr(second, "iloc") and not first.index.equals(second.index):
+        raise DataError(
+            f"{names} have different pandas indexes, so their rows may not belong together. Align "
+            "them, or pass .to_numpy() to pair the rows by position."
+        )
+
+
 def stretches(mask: Mask) -> list[slice]:
     """Return the unbroken stretches in which `mask` is true.
 

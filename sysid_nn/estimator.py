@@ -8,7 +8,7 @@ from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar
 import numpy as np
 
 from sysid_nn.data.experiments import Records, as_records
-from sysid_nn.errors import SettingError, one_of
+from sysid_nn.errors import SettingError, one_of, plain_options
 from sysid_nn.model import Model
 from sysid_nn.robust import fit_robustly
 from sysid_nn.threads import single_threaded_blas
@@ -28,6 +28,7 @@ def estimator(estimate: Callable[Arguments, Fitted]) -> Callable[Arguments, Fitt
 
     @wraps(estimate)
     @single_threaded_blas()
+    @plain_options
     def run(data: Records, *orders: Any, loss: Loss = "squared", **options: Any) -> Fitted:
         one_of("loss", loss, ("squared", "robust"))
         if takes_several_orders and len(orders) == 1:

@@ -1,7 +1,10 @@
 """Writing a file whole or not at all."""
 
+import errno
 import os
 import secrets
+import stat
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
@@ -10,20 +13,48 @@ from sysid_nn.errors import SysidError
 FilePath: TypeAlias = str | os.PathLike[str]
 
 
-def write_text(path: FilePath, text: str) -> None:
-    """Replace the file at `path` in one step, so that a failure leaves the old one as it was."""
-    target = Path(path).resolve()
+def write_file(path: FilePath, content: str | bytes) -> None:
+    """Replace the file at `path` in one step, so that a failure leaves the old one as it was.
+
+    A pipe or a device is written to, and stays what it is.
+    """
+    check_not_protected(path)
+    target, data = Path(path), content.encode() if isinstance(content, str) else content
+    try:
+        if target.exists() and not target.is_file():
+            target.write_bytes(data)
+        else:
+            _replace(target.resolve(), data)
+    except OSError as error:
+        raise _unwritable(path, error) from None
+
+
+def check_not_protected(path: FilePath) -> None:
+    """Refuse a read-only file, which a rename would replace all the same, or a closed folder."""
+    try:
+        # The mode counts too, since the system lets an administrator write to anything.
+        if not (Path(path).stat().st_mode & 0o222 and os.access(path, os.W_OK)):
+            raise PermissionError(errno.EACCES, "it is read-only")
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise _unwritable(path, error) from None
+
+
+def _replace(target: Path, data: bytes) -> None:
     draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
-        with draft.open("x", encoding="utf-8", newline="") as file:
-            file.write(text)
+        with draft.open("xb") as file:
+            if target.exists():
+                draft.chmod(stat.S_IMODE(target.stat().st_mode))
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        if target.is_file():
-            draft.chmod(target.stat().st_mode)
         draft.replace(target)
-    except OSError as error:
-        raise SysidError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
     finally:
-        if draft.exists():
+        with suppress(OSError):
             draft.unlink()
+
+
+def _unwritable(path: FilePath, error: OSError) -> SysidError:
+    return SysidError(f"Cannot write {path}: {error.strerror}. Choose another place.")

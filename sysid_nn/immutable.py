@@ -40,3 +40,12 @@ class Immutable:
     def _set(self, name: str, value: object) -> None:
         """Normalise a field; for `__post_init__` only."""
         object.__setattr__(self, name, value)
+
+
+def contents(value: Any) -> Any:
+    """Return everything that a value holds, in a form that `==` compares exactly."""
+    if isinstance(value, Immutable):
+        return type(value), contents(list(value.fields().values()))
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    return list(map(contents, value)) if isinstance(value, tuple | list) else value

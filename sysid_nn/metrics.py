@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from sysid_nn.arrays import Array, as_columns
+from sysid_nn.arrays import Array, as_columns, check_same_index
 from sysid_nn.errors import DataError
 
 
@@ -36,11 +36,16 @@ def correlation_time(errors: Array) -> float:
     """Return how many consecutive errors (N, ny) hold the information of one independent error.
 
     It is one plus twice the sum of the autocorrelation's leading positive lags, over all outputs.
+    Only measured errors count, so a gap is neither information nor a sign of independence.
+
+    >>> round(correlation_time(np.array([[1], [np.nan], [1], [np.nan], [-1], [np.nan], [-1]])), 2)
+    1.5
     """
-    filled = np.nan_to_num(errors[:100_000])
-    size = 1 << (2 * len(filled) - 1).bit_length()
-    power = np.square(np.abs(np.fft.rfft(filled, size, axis=0))).sum(axis=1)
-    covariance = np.append(np.fft.irfft(power, size)[: len(filled)], 0.0)
+    columns = [column[~np.isnan(column)][:100_000] for column in errors.T]
+    length = max(map(len, columns))
+    size = 1 << (2 * length - 1).bit_length()
+    power = sum(np.square(np.abs(np.fft.rfft(np.nan_to_num(column), size))) for column in columns)
+    covariance = np.append(np.fft.irfft(power, size)[:length], 0.0)
     leading = covariance[1 : np.argmax(covariance <= 0)]
     return float(1 + 2 * leading.sum() / covariance[0]) if covariance[0] > 0 else 1.0
 
@@ -49,6 +54,7 @@ def _measured_columns(y: Any, y_hat: Any) -> list[tuple[Array, Array]]:
     measured, modelled = as_columns(y, "y"), as_columns(y_hat, "y_hat")
     if measured.shape != modelled.shape:
         raise DataError(f"y is {measured.shape} but y_hat is {modelled.shape}. Give equal shapes.")
+    check_same_index(y, y_hat, "y and y_hat")
     return [
         (a[seen], b[seen]) if not (seen := ~np.isnan(a)).all() else (a, b)
         for a, b in zip(measured.T, modelled.T, strict=True)

@@ -15,6 +15,7 @@ from sysid_nn.errors import (
     DivergenceWarning,
     ExtrapolationWarning,
     SettingError,
+    plain_options,
     whole_number,
 )
 from sysid_nn.immutable import Immutable
@@ -153,6 +154,7 @@ class Model(Immutable, kw_only=True):
 
     @single_threaded_blas()
     @np.errstate(all="ignore")
+    @plain_options
     def respond(
         self, record: Data, horizon: int | None, warmup: int | None, initial: Any = None
     ) -> Response:
@@ -187,19 +189,48 @@ class Model(Immutable, kw_only=True):
     def _inputs_at(self, u: Any) -> Array:
         """Return constant inputs as a user gave them, with `u0` for any that are left open."""
         given = levels_of("u", u, self.signature.inputs)
-        for name, level in zip(self.inputs, given, strict=True) if self._guesses else ():
-            low, high = self.fitted_range.get(name, (level, level))
-            if max(low - level, level - high) > _BEYOND * (high - low):
-                message = (
-                    f"'{name}' = {level:.4g} is outside the estimation data, {low:.4g} to "
-                    f"{high:.4g}, so the model is guessing. Fit it to data from that point."
-                )
-                warnings.warn(message, ExtrapolationWarning, stacklevel=3)
+        if message := self._guessing(given, given):
+            warnings.warn(message, ExtrapolationWarning, stacklevel=3)
         return np.where(np.isnan(given), self.u0, given)
+
+    def _guessing(self, low: Array, high: Array) -> str | None:
+        """Return a sentence if inputs from `low` to `high` leave the range that the model knows."""
+        if not self._guesses or (seen := self.signature.seen) is None:
+            return None
+        for name, least, most, *reached in zip(self.inputs, *seen, low, high, strict=False):
+            excess = [least - reached[0], reached[1] - most]
+            if max(excess) > _BEYOND * (most - least):
+                return (
+                    f"'{name}' = {reached[np.argmax(excess)]:.4g} is outside the range of the "
+                    f"estimation data, {least:.4g} to {most:.4g}, so the model is extrapolating, "
+                    "and can only guess. Fit it to data that reaches that far."
+                )
+        return None
+
+    def _guessing_on(self, records: Sequence[Data]) -> str | None:
+        """Return that sentence for the inputs of some records."""
+        inputs = self.signature.inputs
+        columns = [
+            [record.u[:, k] for k in inputs.positions_in(record.input_channels, "input")]
+            for record in records
+        ]
+        low, high = (
+            end.reduce([[end.reduce(c, initial=np.nan) for c in own] for own in columns])
+            for end in (np.fmin, np.fmax)
+        )
+        return self._guessing(low, high)
+
+    def _radius(self, dt: float) -> float:
+        """Return the largest pole's magnitude at the operating point, for data at `dt`."""
+        raise NotImplementedError
 
     def _linearize(self, u: Array) -> "LinearModel":
         """Return the linear model at the equilibrium for these constant inputs."""
         raise NotImplementedError
+
+    def _resting_at(self, u: Array) -> "Model":
+        """Return a model whose run from rest starts at the equilibrium for these inputs."""
+        return self._linearize(u)
 
     def _describe(self) -> list[str]:
         """Return the lines that show the equation or structure."""
@@ -250,6 +281,8 @@ class Model(Immutable, kw_only=True):
                     "on. If the plant is unstable, judge the model by k-step prediction."
                 )
                 warnings.warn(message, DivergenceWarning, stacklevel=3)
+        if guessing := self._guessing_on(as_records(data)):
+            warnings.warn(guessing, ExtrapolationWarning, stacklevel=3)
         outputs = [response.outputs for response in responses]
         return outputs[0] if isinstance(data, Data) else outputs
 

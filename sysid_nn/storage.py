@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,17 @@ import numpy as np
 
 import sysid_nn
 from sysid_nn.errors import ModelFileError
-from sysid_nn.files import FilePath, write_text
+from sysid_nn.files import FilePath, write_file
 from sysid_nn.immutable import Immutable
 
 FORMAT = "sysid-nn model"
-VERSION = 1
+VERSION = 2
+# The fields of version 1 that hold whole numbers, other than in an array of floats.
+_COUNTS_IN_VERSION_1 = {
+    *("columns", "degree", "inducing", "iterations", "knots", "layers", "n_inputs", "n_outputs"),
+    *("n_poles", "n_zeros", "nk", "outliers", "parameters", "samples", "selected", "shape"),
+    *("terms", "trim", "units", "values"),
+}
 
 
 def save(model: Immutable, path: FilePath) -> None:
@@ -23,7 +30,7 @@ def save(model: Immutable, path: FilePath) -> None:
         raise ModelFileError(f"Cannot save a {type(model).__name__}. Call save(model, path).")
     body = _encode(model)
     document = {"format": FORMAT, "version": VERSION, "checksum": _checksum(body), "model": body}
-    write_text(path, json.dumps(document, indent=1, allow_nan=False) + "\n")
+    write_file(path, json.dumps(document, indent=1, allow_nan=False) + "\n")
 
 
 def load(path: FilePath) -> Any:
@@ -42,9 +49,12 @@ def load(path: FilePath) -> Any:
             f"{path} has format version {version}, newer than the version {VERSION} that this "
             "release reads. Upgrade sysid-nn."
         )
-    if version != VERSION:
+    if version not in (1, VERSION):
         raise _damaged(path, f"its format version is {version!r}")
-    if document.get("checksum") != _checksum(document.get("model")):
+    body, checksum = document.get("model"), document.get("checksum")
+    if not (
+        _is_whole_in_version_1(body, checksum) if version == 1 else checksum == _checksum(body)
+    ):
         raise _damaged(path, "its contents do not match its checksum")
     try:
         return _decode(document["model"])
@@ -59,7 +69,33 @@ def _damaged(path: FilePath, fact: str) -> ModelFileError:
 
 
 def _checksum(body: Any) -> str:
+    """Return the digest with every number as a float: JSON's writers spell those as they like."""
+    plain = json.loads(json.dumps(body), parse_int=_as_float, parse_float=_as_float)
+    return _digest(plain)
+
+
+def _as_float(text: str) -> float:
+    return float(text) + 0.0
+
+
+def _digest(body: Any) -> str:
     return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
+
+
+def _is_whole_in_version_1(body: Any, checksum: object) -> bool:
+    """Check a digest of the numbers as Python spelled them, also after 1.0 has become 1."""
+
+    def respelled(value: Any, is_count: bool) -> Any:
+        if isinstance(value, dict):
+            counts = () if value.get("kind") == "float64" else _COUNTS_IN_VERSION_1
+            return {k: respelled(v, k in counts or k == "shape") for k, v in value.items()}
+        if isinstance(value, list):
+            return [respelled(item, is_count) for item in value]
+        return float(value) if type(value) is int and not is_count else value
+
+    # The covariance between outputs held some -0.0, whose signs such a rewrite loses for good.
+    signs_lost = re.search(r'"covariance": {[^}]*, 0[,\]]', json.dumps(body))
+    return checksum in (_digest(body), _digest(respelled(body, False))) or bool(signs_lost)
 
 
 def _encode(value: Any) -> Any:

@@ -5,12 +5,12 @@ rounding: with one, the same seed gives the same model on any number of workers.
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import copy_context
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import scipy.linalg  # noqa: F401  (loads SciPy's own BLAS before the controller looks for it)
 from threadpoolctl import ThreadpoolController
@@ -18,26 +18,53 @@ from threadpoolctl import ThreadpoolController
 Item = TypeVar("Item")
 
 _controller = cache(ThreadpoolController)
-_lock = threading.Lock()
-_limit = ExitStack()
-_users = 0
+_this_thread = threading.local()
+
+
+def _limit() -> Any:
+    return _controller().limit(limits=1, user_api="blas")
+
+
+class _ProcessLimit:
+    """Holds a limit that all threads share, from the first user's entry to the last one's exit.
+
+    threadpoolctl ignores every thread but the one that set a limit, while that one lives. So the
+    limit is set and lifted by threads that end at once.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._limits = threading.Lock(), 0, list[Any]()
+
+    def __enter__(self) -> None:
+        self._count(1, lambda: self._limits.append(_limit()))
+
+    def __exit__(self, *_: object) -> None:
+        self._count(-1, lambda: self._limits.pop().restore_original_limits())
+
+    def _count(self, change: int, if_alone: Callable[[], None]) -> None:
+        with self._lock:
+            self._users += change
+            if self._users == max(change, 0):
+                (helper := threading.Thread(target=if_alone)).start()
+                helper.join()
+
+
+_process_limit = _ProcessLimit()
 
 
 @contextmanager
 def single_threaded_blas() -> Iterator[None]:
     """Limit BLAS until the last of any nested or concurrent users leaves. Also a decorator."""
-    global _users
-    with _lock:
-        if _users == 0:
-            _limit.enter_context(_controller().limit(limits=1, user_api="blas"))
-        _users += 1
-    try:
+    if getattr(_this_thread, "is_limited", False):
         yield
-    finally:
-        with _lock:
-            _users -= 1
-            if _users == 0:
-                _limit.close()
+        return
+    # Some builds of BLAS keep one limit for the process, and others one for each thread.
+    with _process_limit if threading.active_count() > 1 else nullcontext(), _limit():
+        _this_thread.is_limited = True
+        try:
+            yield
+        finally:
+            _this_thread.is_limited = False
 
 
 def made_ahead(items: Iterator[Item]) -> Iterator[Item]:

@@ -1,7 +1,7 @@
 """Simulated plants whose truth is known, made without the package's own simulators."""
 
 import numpy as np
-from scipy.signal import lfilter
+from scipy.signal import cont2discrete, lfilter
 
 import sysid_nn as sn
 
@@ -56,3 +56,26 @@ def controlled(seed, colour=0.9, size=0.1, n=1000):
     loop = np.convolve(a, [1, -1]) + np.convolve(b, law)
     u = lfilter(np.convolve(law, a), loop, set_point - noise)
     return sn.Data(u=u, y=lfilter(b, a, u) + noise)
+
+
+def held(rng, n, hold):
+    """Return normal values, each held for some samples."""
+    return np.repeat(rng.normal(size=n // hold + 1), hold)[:n]
+
+
+def lag(u, pole=0.9):
+    """Return the response of a first-order plant with a gain of 1."""
+    return lfilter([0, 1 - pole], [1, -pole], u)
+
+
+def zero_order_hold(numerator, denominator, dt):
+    """Return B and A of a continuous-time plant, as SciPy samples it."""
+    b, a, _ = cont2discrete((numerator, denominator), dt)
+    return b.ravel(), a
+
+
+def second_order(seed, n=400, hold=3, noise=0.05):
+    """Return held steps through a damped plant with a gain of 0.75, plus white noise."""
+    rng = np.random.default_rng(seed)
+    u = held(rng, n, hold)
+    return sn.Data(u=u, y=lfilter([0, 0.1, 0.05], [1, -1.5, 0.7], u) + noise * rng.normal(size=n))

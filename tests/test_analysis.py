@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 from scipy.signal import freqz, lfilter
 
 import sysid_nn as sn
+from sysid_nn.metrics import correlation_time
 from sysid_nn.search.prepare import fed_back
 
 B, A = [0, 1, 0.5], [1, -1.5, 0.7]
@@ -225,7 +226,111 @@ def test_printed_tables_show_thresholds_and_all_columns():
     data = plants.linear(B, A, noise=0.1)
     model = sn.arx(data, 2, 2)
     tests = sn.resid(data, model)
-    assert_allclose(tests.tests["fails below"], [0.005, 0.005])
+    assert_allclose(tests.tests["fails below"], [0.002] * 5)
     assert "fails below" in str(tests)
     table = sn.criteria(data, model).sort_values("BIC")
     assert str(table).splitlines()[0].split() == list(table.columns)
+
+
+@pytest.mark.parametrize("kind", ["periodic", "white", "fixed window", "etfe"])
+def test_the_band_of_a_spectral_estimate_holds_a_resonance(kind):
+    b, a = plants.zero_order_hold([-1, 1.5], [1, 0.85, 3], 0.1)
+    inside, sizes = [], []
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        u = 0.9 * sn.prbs(2040, order=8) if kind == "periodic" else rng.normal(size=2040)
+        data = sn.Data(u=u, y=lfilter(b, a, u) + 0.12 * rng.normal(size=2040), dt=0.1)
+        window = 30 if kind == "fixed window" else None
+        found = sn.etfe(data, smoothing=32) if kind == "etfe" else sn.spa(data, window=window)
+        truth = np.abs(freqz(b, a, 0.1 * found.frequency)[1])
+        peak = np.argmax(truth)
+        sizes.append(found.magnitude_std[peak].item())
+        inside.append(abs(found.magnitude[peak].item() - truth[peak]) < 1.96 * sizes[-1])
+    assert np.mean(inside) >= 0.85
+    assert kind in ("fixed window", "etfe") or np.mean(sizes) < 0.15
+
+
+@pytest.mark.parametrize("delay", [105, 150, 1200])
+@pytest.mark.parametrize("gain", [1, 0.15])
+def test_a_second_inputs_long_delay(delay, gain):
+    rng = np.random.default_rng(delay)
+    a, b = plants.held(rng, 3000, 10), plants.held(rng, 3000, 10)
+    y = plants.lag(a) + gain * plants.lag(np.r_[np.zeros(delay), b[:-delay]])
+    data = sn.Data(u=np.c_[a, b], y=y + 0.05 * rng.normal(size=3000))
+    assert sn.delayest(data).tolist() == [1, delay + 1]
+
+
+def band_limited(seed, delay=2, n=2000):
+    """Return a pendulum's response to an input without high frequencies, under coloured noise."""
+    rng = np.random.default_rng(seed)
+    u = np.fft.irfft(np.fft.rfft(rng.normal(size=n))[: n // 14], n)
+    y = lfilter([0] * delay + [1, 0.98], [1, -1.86, 0.95], u / u.std())
+    noise = lfilter([0.01], [1, -0.95], e := rng.normal(size=n)) + 0.005 * e
+    return sn.Data(u=u, y=y / y.std() + noise)
+
+
+@pytest.mark.parametrize(("seed", "delay"), [(0, 2), (1, 2), (2, 9)])
+def test_the_delay_behind_a_smooth_input(seed, delay):
+    assert sn.delayest(band_limited(seed, delay)) == delay
+
+
+def test_a_smooth_input_is_not_called_poor():
+    data = band_limited(0)
+    assert sn.pexcit(data) > 40 and not sn.inspect(data).findings
+    assert sn.arx(data, 10, 10).training.fit > 98
+
+
+@pytest.mark.parametrize("frequencies", [[0.3], [0.01, 0.013, 0.02]])
+def test_pexcit_inspect_and_the_refusal_give_one_rank(frequencies):
+    u, rank = np.sin(np.outer(np.arange(2000), frequencies)).sum(axis=1), 2 * len(frequencies)
+    data = sn.Data(u=u, y=np.roll(u, 1) + 0.01 * np.random.default_rng(0).normal(size=2000))[1:]
+    assert sn.pexcit(data) == rank
+    assert f"only {rank} coefficient" in sn.inspect(data).findings[-1]
+    with pytest.raises(sn.DataError, match=f"rank {rank} of 16"):
+        sn.arx(data, 1, 15)
+
+
+def failed(tests):
+    return set(tests.tests["test"][tests.tests["result"] == "fails"])
+
+
+@pytest.mark.parametrize("curve", [np.tanh, np.abs])
+def test_resid_finds_a_nonlinearity_on_either_side_of_the_plant(curve):
+    rng = np.random.default_rng(0)
+    u, noise = 2 * plants.held(rng, 1000, 3), 0.02 * rng.normal(size=1000)
+    for y in (plants.lag(u + curve(u)), plants.lag(u) + curve(2 * plants.lag(u))):
+        data = sn.Data(u=u, y=y + noise)
+        assert "no nonlinear dependence" in failed(sn.resid(data, sn.oe(data, 2, 2)))
+
+
+def test_resid_finds_an_offset_and_errors_beyond_the_outputs_own():
+    est, val = plants.second_order(0, n=1000).split(500)
+    model, ramp = sn.oe(est, 2, 2), np.linspace(0, 3, 500)[:, None]
+    assert failed(sn.resid(val.replace(y=val.y + 0.03), model)) == {"zero mean"}
+    assert "smaller than the output" in failed(sn.resid(val.replace(y=val.y + 2 + ramp), model))
+
+
+def test_resid_says_when_a_record_is_too_short_to_show_anything():
+    est, val = plants.second_order(0, n=1000).split(500)
+    model = sn.oe(est, 2, 2)
+    assert sn.resid(val, model).conclusive
+    short = sn.resid(val[:30], model)
+    assert not short.conclusive and "too short" in short.verdict and "passes" not in short.verdict
+
+
+def test_resid_keeps_a_right_model_when_noise_grows_with_the_input():
+    passed = 0
+    for seed in range(40):
+        data = plants.second_order(seed, n=1000, hold=5, noise=0)
+        noise = 0.1 * data.u**2 * np.random.default_rng([seed, 1]).normal(size=(1000, 1))
+        est, val = data.replace(y=data.y + noise).split(500)
+        passed += sn.resid(val, sn.oe(est, 2, 2)).passed
+    assert passed >= 39
+
+
+@pytest.mark.parametrize("every", [1, 2, 5])
+def test_correlation_time_counts_the_measured_errors(every):
+    errors = lfilter([1], [1, -0.95], np.random.default_rng(0).normal(size=100_000))
+    errors[np.arange(len(errors)) % every > 0] = np.nan
+    expected = (1 + 0.95**every) / (1 - 0.95**every)
+    assert_allclose(correlation_time(errors[:, None]), expected, rtol=0.15)

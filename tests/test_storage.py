@@ -19,7 +19,7 @@ def path(tmp_path):
         (lambda text: "", "not complete JSON"),
         (lambda text: "[1]", "not a sysid-nn model"),
         (lambda text: text.replace('"dt": 1.0', '"dt": 2.0'), "checksum"),
-        (lambda text: text.replace('"version": 1', '"version": 99'), "version 99, newer"),
+        (lambda text: text.replace('"version": 2', '"version": 99'), "version 99, newer"),
     ],
 )
 def test_a_damaged_or_newer_file_is_named(path, damage, message):

@@ -1,12 +1,14 @@
 """The options that several commands share."""
 
 import argparse
+import io
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import sysid_nn as sn
 from sysid_nn.errors import SettingError
+from sysid_nn.files import check_not_protected, write_file
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -116,7 +118,8 @@ def scores(result: "Comparison") -> dict[str, Any]:
     plain = {
         k: json.loads(t.to_json(orient="index", double_precision=15)) for k, t in tables.items()
     }
-    return {"method": result.method, **plain, "diverged": result.diverged}
+    notes = {"diverged": result.diverged, "cautions": result.cautions}
+    return {"method": result.method, **plain, **notes}
 
 
 def add_warmup(parser: argparse.ArgumentParser, default: str = "from all") -> None:
@@ -141,12 +144,15 @@ def add_force(parser: argparse.ArgumentParser) -> None:
 
 def check_writable(arguments: argparse.Namespace, *paths: Path | None) -> None:
     """Refuse, before any work is done, to replace a file unasked, or ever one that is read."""
-    given = vars(arguments)
+    given, written = vars(arguments), [path for path in paths if path]
     logs = [arguments.file, given.get("validation"), *given.get("models", ())]
-    for path in filter(None, paths):
+    for path in written:
+        check_not_protected(path)
+        if [other.resolve() for other in written].count(path.resolve()) > 1:
+            raise SettingError(f"{path} is named for two results. Give each its own name.")
         if path.exists() and any(log and log.exists() and path.samefile(log) for log in logs):
             raise SettingError(f"{path} is being read. Choose another name.")
-        if path.exists() and not arguments.force:
+        if path.exists() and not (arguments.force or path.is_fifo() or path.is_char_device()):
             raise SettingError(f"{path} already exists. Choose another name, or add --force.")
 
 
@@ -158,7 +164,9 @@ def with_folder(path: Path) -> Path:
 
 def save_figure(figure: "Figure", path: Path) -> None:
     """Save a figure in the format that the file's ending names."""
+    picture = io.BytesIO()
     try:
-        figure.savefig(with_folder(path), dpi=130, format=path.suffix[1:] or "png")
-    except ValueError as error:
+        figure.savefig(picture, dpi=130, format=path.suffix[1:] or "png")
+    except (ValueError, RuntimeError) as error:  # An unknown format, or one that needs LaTeX.
         raise SettingError(f"Cannot write {path}: {error}.") from None
+    write_file(with_folder(path), picture.getvalue())

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sysid_nn.cli import options
-from sysid_nn.files import write_text
+from sysid_nn.files import write_file
 
 if TYPE_CHECKING:
     from sysid_nn.data.record import Data
@@ -49,9 +49,11 @@ def run(arguments: argparse.Namespace) -> int:
         header = [_as_text(name) for name in table.columns]
         text = table.to_csv(index=False, header=header, float_format="%.12g", lineterminator="\n")
     if arguments.out:
-        write_text(options.with_folder(arguments.out), text)
+        write_file(options.with_folder(arguments.out), text)
     else:
         sys.stdout.write(text)
+    if guessing := model._guessing_on([data]):
+        print(f"sysid-nn: {guessing}", file=sys.stderr)
     if diverged_at is not None:
         print(f"sysid-nn: the model diverged at sample {diverged_at}.", file=sys.stderr)
     return int(diverged_at is not None)

@@ -51,7 +51,7 @@ def autoregression(
 
 
 def moments(
-    segments: Sequence[Segment], spans: Sequence[range], centred: bool = True
+    segments: Sequence[Segment], spans: Sequence[range | Indices], centred: bool = True
 ) -> tuple[Array, list[Indices], int]:
     """Return the sums of products of the outputs', then the inputs', lags in `spans`.
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sysid_nn.arrays import Array, Mask, complete_rows, triangle
-from sysid_nn.data.experiments import Experiments, Segment
+from sysid_nn.arrays import Array, Indices, Mask, complete_rows, triangle
+from sysid_nn.data.experiments import Experiments, Scale, Segment
 from sysid_nn.data.regressors import Taps
-from sysid_nn.errors import DataError
+from sysid_nn.errors import MOST_UNKNOWNS, DataError, within_limit
 
 # Above the rounding of a signal that was written to a file with six digits, squared.
 _RANK_TOLERANCE = 1e-13
@@ -33,13 +33,14 @@ def check_informative(experiments: Experiments, taps: Taps, settings: str | None
             f"The data gives {n_rows} usable sample(s), too few for {n_regressors} regressors. "
             f"{lower}, or use a longer record."
         )
+    within_limit(n_regressors, MOST_UNKNOWNS, "regressors", lower)
     n_poles = int(np.bincount(taps.channels, minlength=ny)[:ny].max())
     for k, name in enumerate(experiments.signature.inputs.names):
         n_lags = int(np.sum(taps.channels == ny + k))
         needed = min(n_lags + n_poles, _MOST_LAGS_CHECKED) if n_lags else 0
         alone = [Segment(u[:, k : k + 1], y) for u, y in segments]
-        rank = excitation_order(alone, needed)
-        if rank < needed and (rank < n_lags or not _has_transient(alone, needed)):
+        rank, tested = excitation_order([u for u, _ in alone], needed)
+        if rank < tested and (rank < n_lags or not _has_transient(alone, needed)):
             raise DataError(
                 f"The input '{name}' is too poor for these orders: its lags have rank {rank} of "
                 f"{needed}. {lower}, or use a richer input such as a PRBS."
@@ -98,31 +99,53 @@ def _is_determined(segments: Sequence[Segment], taps: Taps, target: Mask, causes
     return bool(varies and count > 2 * factor.shape[1])
 
 
-def excitation_order(segments: Sequence[Segment], most: int) -> int:
-    """Return the rank of the covariance of `most` consecutive lags of each segment's one input."""
+def excitation_order(parts: Sequence[Array], most: int) -> tuple[int, int]:
+    """Return how many directions one input's lags span, and up to how many that was tested.
+
+    That is `most`, or a fifth of the samples of its unbroken `parts`.
+    """
+    sizes = np.array([len(part) for part in parts])
+
+    def rows_with(depth: int) -> int:
+        return int(np.maximum(sizes - depth, 0).sum())
+
+    most = min(most, int(sizes.max(initial=0)))
+    while most and rows_with(most - 1) <= 4 * most:
+        most -= 1
     if not most:
-        return 0
-    taps = _consecutive_lags(most)
-    gram = np.zeros((most + 1, most + 1))
-    rank = 0
-    for values, _ in taps.rows([Segment(u, u[:, :0]) for u, _ in segments]):
+        return 0, 0
+    scale = Scale.of(parts)
+    scaled = [Segment(scale.apply(part), part[:, :0]) for part in parts]
+    rank = _rank(scaled, np.arange(most))
+    if rank < most:
+        # Neighbouring lags of a smooth signal differ by less than rounding, however many
+        # frequencies it holds. Lags far apart do not, and can show no more than it has.
+        count = max(most, _MOST_LAGS_CHECKED)
+        lags = np.unique(np.geomspace(1, max(sizes.max() // 4, 1), 2 * count).astype(np.int64)) - 1
+        rank = max(rank, _rank(scaled, lags))
+    return min(rank, most), most
+
+
+def _rank(scaled: Sequence[Segment], lags: Indices) -> int:
+    """Return the rank of these lags, beside a constant."""
+    gram, rank = np.zeros((len(lags) + 1,) * 2), 0
+    for values, _ in _taps_at(lags).rows(scaled):
         with_level = np.column_stack([np.ones(len(values)), values])
         gram += with_level.T @ with_level
         # A direction that one block excites stays excited, so a rich input is done at once.
         rank = max(rank, np.linalg.matrix_rank(gram, rtol=_RANK_TOLERANCE, hermitian=True) - 1)
-        if rank == most:
+        if rank == len(lags):
             break
-    # Too few rows say nothing about the input; length has a check of its own.
-    return int(rank) if gram[0, 0] > 4 * most else most
+    return int(rank)
 
 
-def _consecutive_lags(count: int) -> Taps:
-    return Taps(np.zeros(count, np.int64), np.arange(count), np.ones((1, count), bool))
+def _taps_at(lags: Indices) -> Taps:
+    return Taps(np.zeros(len(lags), np.int64), lags, np.ones((1, len(lags)), bool))
 
 
 def _has_transient(segments: Sequence[Segment], n_lags: int) -> bool:
     """Return whether what the input's lags leave unexplained in y is concentrated at the start."""
-    taps = _consecutive_lags(n_lags)
+    taps = _taps_at(np.arange(n_lags))
     usable = [segment for segment in segments if len(segment.u) > taps.depth]
     values = np.concatenate([taps.values(u) for u, _ in usable])
     y = np.concatenate([y[taps.depth :] for _, y in usable])

@@ -68,6 +68,10 @@ class Signature(Immutable):
     time_unit: str = ""
     seen: Array | None = None
 
+    def __post_init__(self) -> None:
+        self._set("dt", float(self.dt))
+        super().__post_init__()
+
     def centred_on(self, u: Array, y: Array) -> "Signature":
         """Return the signature whose scaled signals are zero at this physical point."""
         u_scale, y_scale = Scale(u, self.u_scale.spread), Scale(y, self.y_scale.spread)

@@ -13,14 +13,14 @@ from sysid_nn.arrays import Array, Mask, stretches
 from sysid_nn.data import faults
 from sysid_nn.data.copies import copied_columns, copy_sentence
 from sysid_nn.data.excitation import excitation_order
-from sysid_nn.data.experiments import Records, Segment, as_records, unbroken
+from sysid_nn.data.experiments import Records, as_records, unbroken
 from sysid_nn.data.read import Columns
 from sysid_nn.data.reading.clock import find_clock
 from sysid_nn.data.reading.log import Log, Pick, as_choices, make_log, open_table, own_picks, pick
 from sysid_nn.data.reading.table import Column, Options, Table
 from sysid_nn.data.reading.values import DoubtfulNumberError, holds_stamps, values_of
 from sysid_nn.data.record import Data
-from sysid_nn.errors import DataError, SettingError
+from sysid_nn.errors import DataError, SettingError, plain_options
 from sysid_nn.files import FilePath
 
 if TYPE_CHECKING:
@@ -80,6 +80,7 @@ def inspect(
 ) -> Inspection: ...
 @overload
 def inspect(source: list[Data]) -> list[Inspection]: ...
+@plain_options
 def inspect(
     source: Records | FilePath | pd.DataFrame,
     inputs: Columns = None,
@@ -251,10 +252,9 @@ def _findings(
 
 
 def _excitation(name: str, signal: Array, changes: int) -> Iterator[str]:
-    scaled = ((signal - np.nanmean(signal)) / np.nanstd(signal))[:, None]
-    segments = [Segment(scaled[rows], scaled[rows]) for rows in unbroken(scaled)]
-    order = excitation_order(segments, _WANTED_EXCITATION)
-    if order < _WANTED_EXCITATION:
+    column = signal[:, None]
+    order, tested = excitation_order([column[r] for r in unbroken(column)], _WANTED_EXCITATION)
+    if order < tested:
         yield (
             f"'{name}' gives poor excitation: it can determine only {order} coefficient(s). Use a "
             "richer input, such as a PRBS."

@@ -11,12 +11,13 @@ from sysid_nn.data.channels import quoted
 from sysid_nn.data.reading.log import as_choices, make_log, open_table, own_picks, pick
 from sysid_nn.data.reading.table import Choice, Options, Table
 from sysid_nn.data.record import Data
-from sysid_nn.errors import DataError
+from sysid_nn.errors import DataError, plain_options
 from sysid_nn.files import FilePath
 
 Columns: TypeAlias = Choice | Sequence[Choice] | None
 
 
+@plain_options
 def read(
     source: FilePath | pd.DataFrame,
     inputs: Columns = None,

@@ -1,16 +1,25 @@
 """`Data`: the record of one experiment."""
 
 from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from fractions import Fraction
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sysid_nn.arrays import Array, as_columns, bridged
+from sysid_nn.arrays import Array, as_columns, check_same_index
 from sysid_nn.data.channels import Channels, quoted
 from sysid_nn.data.faults import harmful_spikes
-from sysid_nn.errors import DataError, SettingError, one_of, positive_number
+from sysid_nn.errors import (
+    MOST_VALUES,
+    DataError,
+    SettingError,
+    one_of,
+    plain_options,
+    positive_number,
+    within_limit,
+)
 from sysid_nn.plots.labels import time_label
 
 if TYPE_CHECKING:
@@ -26,7 +35,8 @@ class Data:
     """Evenly sampled inputs `u` (N, nu) and outputs `y` (N, ny) of one experiment; read-only.
 
     Either may be left out. NaN is a missing sample. A Series or DataFrame brings its own names.
-    `dt` is 1 unless it is given, or the pandas index holds dates or durations.
+    `dt` is 1 unless it is given, or a pandas index holds dates or durations. A duration as `dt` or
+    `start` is taken in seconds.
     `units` maps names to units, `start` is the time of the first sample, and `notes` say what has
     been done to the record. `time_unit` is that of `dt` and `start`, if known, and `origin` the
     date and time at time zero.
@@ -72,19 +82,18 @@ class Data:
                 f"u has {len(u_table)} samples (rows) but y has {len(y_table)}. Give records of "
                 "equal length, with time running down the rows."
             )
-        _check_same_index(u, y)
+        check_same_index(u, y, "u and y")
+        if not isinstance(units := {} if units is None else units, Mapping):
+            raise SettingError("Give units as a dict by channel name, such as {'u1': 'V'}.")
         u_table.setflags(write=False)
         y_table.setflags(write=False)
         self.__dict__.update(
             u=u_table,
             y=y_table,
-            dt=_index_step(u if y is None else y) if dt is None else positive_number("dt", dt),
-            start=float(start),
-            time_unit=str(time_unit),
-            origin=None if origin is None else np.datetime64(origin).astype("datetime64[ns]"),
-            notes=tuple(notes),
-            input_channels=Channels.of(own_names(u, inputs), u_table.shape[1], "u", units or {}),
-            output_channels=Channels.of(own_names(y, outputs), y_table.shape[1], "y", units or {}),
+            **_clock(dt, start, str(time_unit), origin, u, y),
+            notes=(notes,) if isinstance(notes, str) else tuple(notes),
+            input_channels=Channels.of(own_names(u, inputs), u_table.shape[1], "u", units),
+            output_channels=Channels.of(own_names(y, outputs), y_table.shape[1], "y", units),
         )
         names = self.inputs + self.outputs
         if repeated := sorted({name for name in names if names.count(name) > 1}):
@@ -133,6 +142,7 @@ class Data:
                 arguments[role] = channels.names
         return Data(**(arguments | changes))
 
+    @plain_options
     def split(self, at: int | float) -> tuple["Data", "Data"]:
         """Return the first `at` samples, or that fraction of them, and the rest."""
         count = 0
@@ -173,13 +183,16 @@ class Data:
         note = f"{found.sum()} spike(s) in the outputs are marked as missing"
         return self._with_table(np.hstack([self.u, np.where(found, np.nan, self.y)]), note)
 
+    @plain_options
     def resample(self, dt: float) -> "Data":
-        """Return the record at another sample time, low-pass filtered against aliasing.
+        """Return the record at another sample time, with the plant's dynamics kept.
 
-        Every channel passes the same zero-phase filter. A new sample is missing if it falls on or
-        next to a missing one.
+        Outputs pass a zero-phase filter against aliasing. An input becomes its mean over each new
+        sample, since models take it to be held; one that changes faster is filtered too.
+        States coded as digits, such as a mode, keep their values. A new sample is missing if an
+        old one that it stands for is.
         """
-        from scipy.signal import resample_poly
+        from sysid_nn.data.resampling import resampled_input, resampled_output
 
         wanted = positive_number("dt", dt) / self.dt
         down, up = Fraction(wanted).limit_denominator(1000).as_integer_ratio()
@@ -188,16 +201,12 @@ class Data:
                 f"Cannot resample {len(self)} samples from dt = {self.dt:g} to {dt:g}. Choose a "
                 "dt within the record's length, at a simple ratio (up to 1000) to the present one."
             )
-        old = np.arange(len(self))
-        new = np.arange((len(self) - 1) * up // down + 1) * down / up
-        table = np.hstack([self.u, self.y])
-        filled = bridged(table)
-        level = filled.mean(axis=0)
-        resampled = level + resample_poly(filled - level, up, down, padtype="edge")[: len(new)]
-        for target, column in zip(resampled.T, table.T, strict=True):
-            target[np.interp(new, old, np.isnan(column)) > 0] = np.nan
+        size = len(self) * (len(self.inputs) + len(self.outputs)) * up // down
+        within_limit(size, max(MOST_VALUES, self.u.size + self.y.size), "values", "Raise dt")
+        columns = [resampled_input(column, up, down) for column in self.u.T]
+        columns += [resampled_output(column, up, down) for column in self.y.T]
         note = f"resampled from dt = {self.dt:g}, with an anti-aliasing filter"
-        return self._with_table(resampled, note, dt=dt)
+        return self._with_table(np.column_stack(columns), note, dt=dt)
 
     def to_pandas(self) -> "pd.DataFrame":
         """Return the inputs, then the outputs, indexed by time. `read` takes it back."""
@@ -264,9 +273,33 @@ def own_names(table: Any, given: Names = None) -> Any:
     return own if any(isinstance(name, str) for name in own) else None
 
 
-def _index_step(table: Any) -> float:
-    """Return the seconds between the rows of a pandas object that is indexed by time, or else 1."""
-    if not hasattr(table, "iloc") or table.index.dtype.kind not in "mM" or len(table) < 2:
+def _clock(dt: Any, start: Any, time_unit: str, origin: Any, *tables: Any) -> dict[str, Any]:
+    """Return a record's checked `dt`, `start`, `time_unit` and `origin`."""
+    if any(isinstance(time, timedelta | np.timedelta64) for time in (dt, start)):
+        if time_unit not in ("", "s"):
+            raise SettingError(f"A duration is in seconds. Give numbers for a time in {time_unit}.")
+        dt, start, time_unit = _seconds(dt), _seconds(start), "s"
+    if not (isinstance(start, Real) and np.isfinite(float(start))):
+        raise SettingError(f"start must be a number, but it is {start!r}. A date goes in origin=.")
+    try:
+        origin = None if origin is None else np.datetime64(origin).astype("datetime64[ns]")
+    except (TypeError, ValueError):
+        raise SettingError(f"origin must be a date and time, but it is {origin!r}.") from None
+    dt = _index_step(tables) if dt is None else positive_number("dt", dt)
+    return {"dt": dt, "start": float(start), "time_unit": time_unit, "origin": origin}
+
+
+def _seconds(time: Any) -> Any:
+    if isinstance(time, np.timedelta64):
+        return float(time / np.timedelta64(1, "s"))
+    return time.total_seconds() if isinstance(time, timedelta) else time
+
+
+def _index_step(tables: Sequence[Any]) -> float:
+    """Return the seconds between the rows of whichever table is indexed by time, or else 1."""
+    timed = (t for t in tables if hasattr(t, "iloc") and t.index.dtype.kind in "mM")
+    table: Any = next(timed, ())
+    if len(table) < 2:
         return 1.0
     steps = np.diff((table.index - table.index[0]).total_seconds())
     if not np.ptp(steps) < 1e-3 * steps[0]:
@@ -280,11 +313,3 @@ def _is_consecutive(rows: object) -> bool:
     if not isinstance(rows, slice) or rows.step not in (None, 1):
         return False
     return all(end is None or isinstance(end, Integral) for end in (rows.start, rows.stop))
-
-
-def _check_same_index(u: Any, y: Any) -> None:
-    if hasattr(u, "iloc") and hasattr(y, "iloc") and not u.index.equals(y.index):
-        raise DataError(
-            "u and y have different pandas indexes, so their rows may not be simultaneous. Align "
-            "them, or pass .to_numpy() to pair the rows by position."
-        )

@@ -9,7 +9,13 @@ from sysid_nn import formatting
 from sysid_nn.arrays import Array, Indices, Mask, as_columns, complete_rows
 from sysid_nn.data.channels import Channels, quoted
 from sysid_nn.data.experiments import Records, Segment, as_records, matched, unbroken
-from sysid_nn.errors import DataError, SettingError, whole_number
+from sysid_nn.errors import (
+    MOST_VALUES,
+    DataError,
+    SettingError,
+    whole_number,
+    within_limit,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -174,6 +180,8 @@ class Regressors:
         simulated = [None] * len(records) if outputs is None else outputs if several else [outputs]
         if len(simulated) != len(records):
             raise DataError(f"Give outputs as a list of {len(records)}, one for each experiment.")
+        size = len(taps.lags) * sum(map(len, records))
+        within_limit(size, 10 * MOST_VALUES, "values", "Lower the orders, or take fewer rows")
         frames, segments = [], []
         for record, given in zip(records, simulated, strict=True):
             u, measured = matched(record, first.input_channels, first.output_channels, first.dt)

@@ -8,11 +8,18 @@ from typing import Any
 import numpy as np
 
 from sysid_nn.arrays import Array, as_columns
-from sysid_nn.errors import SettingError, whole_number
+from sysid_nn.errors import (
+    MOST_VALUES,
+    SettingError,
+    plain_options,
+    whole_number,
+    within_limit,
+)
 
 Pair = tuple[float, float]
 
 
+@plain_options
 def prbs(
     length: int,
     *,
@@ -33,7 +40,7 @@ def prbs(
     from scipy.signal import max_len_seq
 
     count, rng = _prepared(length, channels, seed)
-    ticks = np.arange(length) // whole_number("hold", hold, 1)
+    ticks = np.arange(length) // min(whole_number("hold", hold, 1), length)
     if order is None:
         order = max(int(count * (ticks[-1] + 1)).bit_length(), 2)
     if whole_number("order", order, 2) > 32 or 2**order <= count:
@@ -45,6 +52,7 @@ def prbs(
     return _between(bits[ticks[:, None] + spacing * np.arange(count)], levels, channels)
 
 
+@plain_options
 def rbs(
     length: int,
     *,
@@ -65,6 +73,7 @@ def rbs(
     return _between(np.fft.irfft(spectrum, axis=0)[:length] > 0, levels, channels)
 
 
+@plain_options
 def multisine(
     length: int,
     *,
@@ -85,12 +94,14 @@ def multisine(
     """
     count, rng = _prepared(length, channels, seed)
     period = length if period is None else whole_number("period", period, 1)
+    within_limit(period * count, MOST_VALUES, "values", "Lower period")
     lines = _lines(period, band, count)
     waves = np.column_stack([_flat_topped(lines[k::count], period, rng) for k in range(count)])
     unit = 0.5 + 0.5 * waves / np.abs(waves).max(axis=0)
     return _between(unit[np.arange(length) % period], levels, channels)
 
 
+@plain_options
 def chirp(
     length: int,
     *,
@@ -112,6 +123,7 @@ def chirp(
     return _between(0.5 + 0.5 * np.sin(rate.cumsum(axis=0) - rate), levels, channels)
 
 
+@plain_options
 def steps(
     length: int,
     *,
@@ -131,6 +143,7 @@ def steps(
     limits = [whole_number("hold", n, 1) for n in (hold if np.iterable(hold) else [hold, hold])]  # type: ignore[union-attr]
     if len(limits) != 2 or limits[0] > limits[1]:
         raise SettingError(f"hold is {hold!r}. Give a number of samples, or (shortest, longest).")
+    within_limit(limits[1], MOST_VALUES, "samples a step", "Lower hold")
     columns = []
     for _ in range(count):
         ends = rng.integers(limits[0], limits[1] + 1, length // limits[0] + 1).cumsum()
@@ -142,6 +155,7 @@ def steps(
 def _prepared(length: int, channels: int | None, seed: int) -> tuple[int, np.random.Generator]:
     whole_number("length", length, 1)
     count = 1 if channels is None else whole_number("channels", channels, 1)
+    within_limit(length * count, MOST_VALUES, "values", "Lower length or channels")
     return count, np.random.default_rng(whole_number("seed", seed))
 
 

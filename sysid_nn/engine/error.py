@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+from scipy.linalg import lapack
 
 from sysid_nn.arrays import Array, Mask
 from sysid_nn.engine.dynamics import Dynamics, Run, Trace
@@ -98,6 +99,23 @@ class OutputError:
         """Return output minus target for all runs, end to end; NaN where there is no target."""
         pairs = zip(self.traces(x), self.runs, strict=True)
         return np.concatenate([trace.outputs - run.y for trace, run in pairs])
+
+    def solved(self, x: Array, strength: Array, anchor: Array) -> Array:
+        """Return the minimum of a problem without states that is linear in its parameters.
+
+        The cost includes `sum(strength (x - anchor)²) / 2`. QR keeps digits that J'J would lose.
+        """
+        root = np.sqrt(strength)
+        factor = np.zeros((len(x) + 1, len(x) + 1), order="F")
+        factor[:-1] = np.column_stack([np.diag(root), root * (anchor - x)])
+        for trace, run in zip(self.traces(x), self.runs, strict=True):
+            left, done = (run.y - trace.outputs).ravel(), 0
+            for block in trace.jacobian(0, True):
+                rows = np.column_stack([block, left[done : (done := done + len(block))]])
+                rows[np.isnan(rows[:, -1])] = 0.0
+                factor = lapack.dtpqrt(0, min(len(factor), 32), factor, rows, overwrite_a=True)[0]
+        norms = np.linalg.norm(factor[:, :-1], axis=0) + 1e-300
+        return x + np.linalg.lstsq(factor[:, :-1] / norms, factor[:, -1], rcond=1e-12)[0] / norms
 
     @np.errstate(all="ignore")
     def __call__(self, x: Array) -> Point[NormalEquations]:

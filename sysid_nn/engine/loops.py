@@ -11,7 +11,7 @@ import numpy as np
 from numba import types, uint64
 
 from sysid_nn.arrays import Array, Indices
-from sysid_nn.compiled import FLAG, INDICES, INT, Compiled, compiled, reads, writes
+from sysid_nn.compiled import FLAG, INDICES, INT, Compiled, UsersFunction, compiled, reads, writes
 
 _ROW = types.void(reads(1), reads(1), reads(1), writes(1), writes(1), writes(2), writes(2), FLAG)
 _STAGE = (types.FunctionType(_ROW), reads(1), reads(1), reads(2), INT, INDICES, INDICES, INDICES)
@@ -24,7 +24,7 @@ def row_function(function: Callable[..., None]) -> Compiled:
     `d_x[i, j]` and `d_weights[i, k]`; an entry that it never writes stays zero. `fixed` holds
     constants that training leaves alone, and `work` is scratch space.
     """
-    return Compiled(function, _ROW, allocates=True)
+    return UsersFunction(function, _ROW, allocates=True)
 
 
 def lean_row_function(function: Callable[..., None]) -> Compiled:

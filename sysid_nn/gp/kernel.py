@@ -8,7 +8,14 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 import numpy as np
 
 from sysid_nn.arrays import Array, as_columns
-from sysid_nn.errors import DataError, SettingError, positive_number, whole_number
+from sysid_nn.errors import (
+    MOST_VALUES,
+    DataError,
+    SettingError,
+    positive_number,
+    whole_number,
+    within_limit,
+)
 from sysid_nn.gp.hyper import Hyper, changed, checked, fixed, limits_of, shown, values_of
 from sysid_nn.immutable import Immutable
 
@@ -76,6 +83,7 @@ class Kernel(Immutable):
         z = x if Z is None else _rows(Z)
         if x.shape[1] != z.shape[1]:
             raise DataError(f"X has {x.shape[1]} column(s) but Z has {z.shape[1]}. Give the same.")
+        within_limit(len(x) * len(z), 10 * MOST_VALUES, "values", "Give fewer rows")
         matrix = np.array(self.at(Pairs(x, z)))
         if Z is None:
             np.fill_diagonal(matrix, self.at(Pairs(x, noisy=True)))
@@ -275,8 +283,10 @@ def check_kernel(kernel: object) -> None:
 
 def gaussian_draws(covariance: Array, count: int, rng: np.random.Generator) -> Array:
     """Return columns of zero-mean draws; the covariance may be singular."""
+    count = whole_number("count", count, 1)
+    within_limit(count * len(covariance), MOST_VALUES, "values", "Lower count")
     sizes, directions = np.linalg.eigh(covariance)
-    normal = rng.normal(size=(whole_number("count", count, 1), len(sizes))).T
+    normal = rng.normal(size=(count, len(sizes))).T
     # The symmetric root does not depend on the signs that LAPACK gives the directions.
     return (directions * np.sqrt(np.maximum(sizes, 0.0))) @ (directions.T @ normal)
 

@@ -13,14 +13,13 @@ from sysid_nn.data.experiments import Experiments, Records, Segment
 from sysid_nn.data.regressors import Orders, Regressors, order_matrix
 from sysid_nn.errors import SettingError
 from sysid_nn.estimator import Loss, estimator
-from sysid_nn.linear.filtering import delayed_columns, filtered, reflected_inside
-from sysid_nn.linear.lagged import Lagged, affordable_depth
+from sysid_nn.linear.filtering import delayed_columns, reflected_inside
+from sysid_nn.linear.lagged import long_arx
 from sysid_nn.linear.oe import checked_paths, path_starts
 from sysid_nn.linear.pem import fit_polynomials, posed
 from sysid_nn.linear.polynomial import PolynomialModel
 from sysid_nn.linear.predictor import Predictor
 
-_LONG_ARX = 30
 _NO_INPUT = np.zeros(0, dtype=np.int64)
 
 
@@ -95,7 +94,7 @@ def bj(
 
 def _armax_starts(predictor: Predictor, segments: Sequence[Segment]) -> list[Array]:
     """Return ARX, Hannan and Rissanen's fit, and the OE fits, which are ARMAX with C = A."""
-    innovations = _long_arx(segments, predictor.output)[1]
+    innovations = long_arx(segments, predictor.output)[1]
     starts = [_regression(predictor, segments, [0 * e for e in innovations])]
     if not predictor.nc:
         return starts
@@ -132,7 +131,7 @@ def _bj_starts(predictor: Predictor, segments: Sequence[Segment]) -> list[Array]
     )
     guesses: list[Array] = [np.zeros(plant.size)]
     if plant.nb.any():
-        whitening = _long_arx(segments, predictor.output)[0]
+        whitening = long_arx(segments, predictor.output)[0]
         white = [
             Segment(*(_whitened(bridged(table), whitening) for table in segment))
             for segment in segments
@@ -153,7 +152,7 @@ def _bj_starts(predictor: Predictor, segments: Sequence[Segment]) -> list[Array]
                 Segment(run.u[:, :0], run.y - trace.outputs)
                 for run, trace in zip(problem.runs, traces, strict=True)
             ]
-            noise = arma.equation(_regression(arma, left, _long_arx(left, 0)[1]))
+            noise = arma.equation(_regression(arma, left, long_arx(left, 0)[1]))
             equation = equation._replace(c=noise.c, d=np.append(1.0, noise.a[0]))
         starts.append(predictor.pack(equation))
     return starts
@@ -161,23 +160,6 @@ def _bj_starts(predictor: Predictor, segments: Sequence[Segment]) -> list[Array]
 
 def _whitened(table: Array, polynomial: Array) -> Array:
     return np.column_stack([np.convolve(column, polynomial, "valid") for column in table.T])
-
-
-def _long_arx(segments: Sequence[Segment], output: int) -> tuple[Array, list[Array]]:
-    """Return one output's own polynomial in a long ARX model, and each segment's errors."""
-    depth = affordable_depth(segments, _LONG_ARX, 5)
-    if not depth:
-        return np.ones(1), [np.zeros(len(y)) for _, y in segments]
-    lagged = Lagged(segments, depth, True)
-    regressors = np.concatenate([lagged.at(1, depth), lagged.constant])
-    gains = lagged.regress(lagged.pick(np.array([output])), lagged.pick(regressors))[0]
-    polynomials = np.vstack([np.eye(lagged.width)[output], -gains[:-1].reshape(depth, -1)]).T
-    errors = []
-    for u, y in segments:
-        signals = np.hstack([bridged(y), u]).T
-        parts = [filtered(s, np.ones(1), p) for s, p in zip(signals, polynomials, strict=True)]
-        errors.append((np.sum(parts, axis=0) - gains[-1]) * (np.arange(len(y)) >= depth))
-    return polynomials[output], errors
 
 
 def _regression(

@@ -1,8 +1,7 @@
 """Continuous-time models with a transfer function and a dead time on each path."""
 
-from dataclasses import replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from sysid_nn.linear.forms import Coefficients, Form, Process
 from sysid_nn.linear.model import LinearModel, uncertain_terms
 from sysid_nn.linear.realization import Realization
 from sysid_nn.linear.sampling import Delayed, Rational, joined
+from sysid_nn.linear.subspace import observer
 from sysid_nn.model import Model
 
 # Samples of dead time up to which the inputs before a record are fitted along with the state.
@@ -42,12 +42,12 @@ class ContinuousModel(LinearModel, kw_only=True):
         """The free values, path by path."""
         return self.values[self.free]
 
-    def with_parameters(self, parameters: Array) -> Self:
-        """Return the same structure with other `parameters`; a negative dead time becomes zero."""
+    def _fields_for(self, parameters: Array) -> dict[str, Any]:
+        """A negative dead time becomes zero."""
         values = self.values.copy()
-        values[self.free] = self._checked(parameters)
+        values[self.free] = parameters
         values[..., -1] = np.maximum(values[..., -1], 0.0)
-        return replace(self, values=values)
+        return {"values": values, "notes": ()}
 
     def _plain(self, table: Array) -> Any:
         return table[0, 0] if table.shape[:2] == (1, 1) else table
@@ -71,7 +71,11 @@ class ContinuousModel(LinearModel, kw_only=True):
                 f"At dt = {dt:g} the dead time needs {delayed.lags.max()} states, over the limit "
                 f"of {_MOST_DELAY_STATES}. Use a longer sample time."
             )
-        return delayed.with_delay_lines()
+        plant = delayed.with_delay_lines()
+        return observer(plant) if predictor and self._is_observer else plant
+
+    def _radius(self, dt: float) -> float:
+        return float(np.exp(min(dt * self._continuous()[0].poles.real.max(initial=-np.inf), 700)))
 
     def _system(self, dt: float) -> System:
         if self.values[..., -1].max() <= _FITTED_DELAY * dt:
@@ -80,7 +84,13 @@ class ContinuousModel(LinearModel, kw_only=True):
         return delayed.core.system._replace(dynamics=delayed)
 
     def _predict(self, dt: float, u: Array, y: Array, horizon: int, warmup: int | None) -> Array:
-        return Model._predict(self, dt, u, y, horizon, warmup)
+        predict = LinearModel._predict if self._is_observer else Model._predict
+        return predict(self, dt, u, y, horizon, warmup)
+
+    @property
+    def _is_observer(self) -> bool:
+        """Whether it was fitted to an unstable plant, and so predicts from measured outputs."""
+        return self.training is not None and self.training.focus == "prediction"
 
     def _describe_path(self, values: Array, errors: Array) -> list[str]:
         raise NotImplementedError

@@ -2,12 +2,25 @@
 
 import numpy as np
 
-from sysid_nn.arrays import Array, Indices, complete_rows, stretches
+from sysid_nn.arrays import Array, Indices
 from sysid_nn.data.covariances import autoregression, joined, lagged_products, moments
 from sysid_nn.data.excitation import check_consecutive, check_informative, excitation_order
-from sysid_nn.data.experiments import Experiments, Records, Scale, Segment, as_records, matched
+from sysid_nn.data.experiments import (
+    Experiments,
+    Records,
+    Segment,
+    as_records,
+    matched,
+    unbroken,
+)
 from sysid_nn.data.regressors import Regressors
-from sysid_nn.errors import DataError, whole_number
+from sysid_nn.errors import (
+    MOST_UNKNOWNS,
+    DataError,
+    plain_options,
+    whole_number,
+    within_limit,
+)
 from sysid_nn.linear.views import TimeResponse
 from sysid_nn.threads import single_threaded_blas
 
@@ -19,8 +32,9 @@ def with_inputs(data: Records, task: str) -> Experiments:
     return experiments
 
 
+@plain_options
 def pexcit(data: Records, *, most: int = 50) -> Indices:
-    """Return each input's order of excitation: the rank of the covariance of its lags.
+    """Return each input's order of excitation: how many directions its lags span.
 
     It is about how many parameters the input can determine. A constant gives 0 and each sine 2.
     No more than `most` is tested, nor more than a fifth of the samples.
@@ -33,16 +47,10 @@ def pexcit(data: Records, *, most: int = 50) -> Indices:
     if not first.inputs:
         raise DataError("pexcit needs an input, but the data has none. Give it a u.")
     channels = first.input_channels, first.output_channels
-    orders = []
-    for u in joined([matched(r, *channels, first.dt)[0] for r in as_records(data)], 1).T[..., None]:
-        parts = [u[rows] for rows in stretches(complete_rows(u))]
-        sizes = np.array([len(part) for part in parts])
-        lags = min(most, int(sizes.max(initial=0)))
-        while lags and np.maximum(sizes - lags + 1, 0).sum() <= 4 * lags:
-            lags -= 1
-        scale = Scale.of(parts) if lags else Scale.identity(1)
-        orders.append(excitation_order([Segment(scale.apply(p), p[:, :0]) for p in parts], lags))
-    return np.array(orders)
+    within_limit(most, MOST_UNKNOWNS, "lags", "Lower most")
+    inputs = joined([matched(record, *channels, first.dt)[0] for record in as_records(data)], 1)
+    parts = ([u[rows] for rows in unbroken(u)] for u in inputs.T[..., None])
+    return np.array([excitation_order(own, most)[0] for own in parts])
 
 
 def convolved(signal: Array, taps: Array) -> Array:
@@ -51,6 +59,7 @@ def convolved(signal: Array, taps: Array) -> Array:
 
 
 @single_threaded_blas()
+@plain_options
 def cra(data: Records, *, lags: int = 20, prewhiten: int = 10) -> TimeResponse:
     """Estimate the impulse response g to `lags` from `R_yu(k) = sum g(m) R_u(k - m)`.
 
@@ -65,6 +74,7 @@ def cra(data: Records, *, lags: int = 20, prewhiten: int = 10) -> TimeResponse:
     experiments = with_inputs(data, "Correlation analysis")
     signature, ny, nu = experiments.signature, experiments.n_outputs, experiments.n_inputs
     size, order = whole_number("lags", lags) + 1, whole_number("prewhiten", prewhiten)
+    within_limit(max(size * nu, order), MOST_UNKNOWNS, "regressors", "Lower lags or prewhiten")
     taps = Regressors(0, size, 0).taps(signature.inputs, signature.outputs)
     check_informative(experiments, taps, "lags")
     inputs = joined([segment.u for segment in experiments.segments], order)

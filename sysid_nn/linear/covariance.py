@@ -43,6 +43,10 @@ def covariance_at(problem: OutputError, x: Array, directions: Array | None = Non
     if not np.isfinite(normal.diagonal).all():
         return np.full((size, size), np.nan)
     information = normal.marginal()
+    # What the initial states can stand in for is left with mere rounding, which must not spread.
+    own = information.diagonal() > 1e-10 * normal.shared.diagonal()
+    information *= np.outer(own, own)
+    information += np.diag(1e-14 * normal.shared.diagonal() * ~own)
     if directions is None:
         bread = inverse(information)
     else:

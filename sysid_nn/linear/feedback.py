@@ -15,7 +15,13 @@ from sysid_nn.data.excitation import check_consecutive
 from sysid_nn.data.experiments import Records, Segment
 from sysid_nn.data.regressors import Taps
 from sysid_nn.data.significance import risk_of
-from sysid_nn.errors import DataError, whole_number
+from sysid_nn.errors import (
+    MOST_UNKNOWNS,
+    DataError,
+    plain_options,
+    whole_number,
+    within_limit,
+)
 from sysid_nn.linear.correlation import convolved, with_inputs
 from sysid_nn.linear.parts import liveliest
 from sysid_nn.threads import single_threaded_blas
@@ -64,6 +70,7 @@ class FeedbackTest:
 
 
 @single_threaded_blas()
+@plain_options
 def feedback_test(data: Records, *, lags: int = 10, confidence: float = 0.99) -> FeedbackTest:
     """Test whether the inputs react to the outputs; the result is true if they do.
 
@@ -79,7 +86,9 @@ def feedback_test(data: Records, *, lags: int = 10, confidence: float = 0.99) ->
     """
     risk = risk_of(confidence)
     signature, segments = with_inputs(data, "A test for feedback")
-    later, at_once = _later(segments, whole_number("lags", lags, 1)), counters_at_once(segments)
+    width = 3 * len(signature.inputs) + len(signature.outputs)
+    within_limit(whole_number("lags", lags, 1) * width, MOST_UNKNOWNS, "regressors", "Lower lags")
+    later, at_once = _later(segments, lags), counters_at_once(segments)
     names = np.array(signature.inputs.names, dtype=object)
     return FeedbackTest(
         inputs=names[later.shows(risk / len(names)) | at_once].tolist(),

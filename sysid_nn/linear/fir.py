@@ -1,12 +1,12 @@
 """The finite impulse response model, and how it runs."""
 
-from dataclasses import replace
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 
 from sysid_nn.arrays import Array, Indices, Mask
-from sysid_nn.errors import SettingError, whole_number
+from sysid_nn.errors import SettingError, plain_options, whole_number
 from sysid_nn.linear.model import LinearModel
 from sysid_nn.linear.realization import Realization
 from sysid_nn.linear.statespace import StateSpaceModel
@@ -45,9 +45,8 @@ class FIRModel(LinearModel, kw_only=True):
 
     @property
     def impulse_std(self) -> Array:
-        """The posterior standard deviation of each coefficient."""
-        assert self.covariance is not None
-        return np.sqrt(self.covariance.diagonal()).reshape(self.impulse.shape)
+        """The posterior standard deviation of each coefficient; 0 if they were given."""
+        return np.nan_to_num(self.standard_errors).reshape(self.impulse.shape)
 
     @property
     def delay(self) -> Array:
@@ -73,10 +72,12 @@ class FIRModel(LinearModel, kw_only=True):
         """`impulse`, flattened."""
         return self.impulse.ravel()
 
-    def with_parameters(self, parameters: Array) -> "FIRModel":
-        impulse = self._checked(parameters).reshape(self.impulse.shape)
-        return replace(self, impulse=impulse, training=None)
+    def _fields_for(self, parameters: Array) -> dict[str, Any]:
+        of_the_fit = ("hyperparameters", "noise_std", "log_marginal_likelihood")
+        unknown = {name: np.nan * getattr(self, name) for name in of_the_fit}
+        return {"impulse": parameters.reshape(self.impulse.shape), **unknown}
 
+    @plain_options
     def reduce(self, order: int | None = None) -> StateSpaceModel:
         """Return a stable state-space model of low order, by balanced truncation.
 
@@ -105,7 +106,8 @@ class FIRModel(LinearModel, kw_only=True):
     @property
     def _step_std(self) -> Array:
         """The standard deviation of the sum of the coefficients from lag 0 to each lag."""
-        assert self.covariance is not None
+        if self.covariance is None:
+            return self.impulse_std
         own = np.einsum("aijbij->abij", self.covariance.reshape(self.impulse.shape * 2))
         own = own * np.outer(self.lags >= 0, self.lags >= 0)[:, :, None, None]
         return np.sqrt(np.abs(np.einsum("aaij->aij", own.cumsum(axis=0).cumsum(axis=1))))

@@ -16,6 +16,7 @@ from sysid_nn.data.record import Names
 from sysid_nn.errors import SettingError, positive_number
 from sysid_nn.linear.continuous import ProcessModel
 from sysid_nn.linear.forms import Process
+from sysid_nn.linear.minimal import minimal
 from sysid_nn.linear.polynomial import PolynomialModel
 from sysid_nn.linear.sampling import Rational, joined
 from sysid_nn.linear.statespace import StateSpaceModel
@@ -178,6 +179,12 @@ def from_control(system: Any, *, u0: Any = 0.0, y0: Any = 0.0) -> StateSpaceMode
         if any(len(path.numerator) > len(path.denominator) for path in paths):
             raise SettingError("The system has more zeros than poles. Add poles to make it proper.")
         plant = joined([path.realized() for path in paths], system.noutputs)
+        plant = minimal(plant) if len(paths) > 1 else plant
+    if system.dt is None and len(plant.A):
+        raise SettingError(
+            "The system has dt=None, which leaves open whether it is continuous or discrete. "
+            "Make it with dt=0, or with its sample time."
+        )
 
     def names(labels: list[str], letter: str) -> Names:
         return None if labels == [f"{letter}[{k}]" for k in range(len(labels))] else labels

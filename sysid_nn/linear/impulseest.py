@@ -13,7 +13,14 @@ from sysid_nn.arrays import Array
 from sysid_nn.data.excitation import check_informative
 from sysid_nn.data.experiments import Experiments, Records, Segment
 from sysid_nn.data.regressors import Regressors
-from sysid_nn.errors import DataError, SettingError, one_of, whole_number
+from sysid_nn.errors import (
+    MOST_UNKNOWNS,
+    DataError,
+    SettingError,
+    one_of,
+    whole_number,
+    within_limit,
+)
 from sysid_nn.estimator import Loss, estimator
 from sysid_nn.gp.decaying import FAMILIES
 from sysid_nn.linear.fir import FIRModel
@@ -21,7 +28,6 @@ from sysid_nn.linear.fir_fit import Fitted, OutputFit
 from sysid_nn.linear.fir_products import Strip
 from sysid_nn.training import Training
 
-_MOST_COEFFICIENTS = 5000
 _SHORTEST = 70
 _PROBED_ROWS = 50_000
 # A length that is chosen for the user keeps to these, for one output and for all.
@@ -106,11 +112,8 @@ def _check_lags(length: int | None, nk: int, experiments: Experiments) -> None:
         raise SettingError(f"All {length} lags from {nk} on are negative. Raise length or nk.")
     ny, nu = experiments.n_outputs, experiments.n_inputs
     size = max((length or 1 - min(nk, 0)) * ny * nu, (nk + (length or 1)) * min(ny, nu))
-    if size > _MOST_COEFFICIENTS:
-        raise SettingError(
-            f"These lags need {size:,} coefficients, and the limit is {_MOST_COEFFICIENTS:,}. "
-            "Lower length or nk, or resample the data at a lower rate."
-        )
+    remedy = "Lower length or nk, or resample the data at a lower rate"
+    within_limit(size, MOST_UNKNOWNS, "coefficients", remedy)
 
 
 def _longest(strips: list[Strip], n_ahead: int, unregularised: bool) -> int:

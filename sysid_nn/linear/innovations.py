@@ -1,6 +1,6 @@
 """A state-space model as something to optimise: its outputs and their exact derivatives."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -76,6 +76,19 @@ class Innovations:
     def radius(self, parameters: Array) -> float:
         """Return the magnitude of A's slowest pole."""
         return self.model(parameters).radius
+
+    def transition(self, parameters: Array) -> tuple[Array, Callable[[Array], Array]]:
+        """Return `A - K C`, and what turns a gradient in that into one in the parameters."""
+        m = self.model(parameters)
+        assert m.K is not None
+        gain = m.K
+
+        def pull_back(slopes: Array) -> Array:
+            return self.pack(
+                Realization(slopes, 0 * m.B, -gain.T @ slopes, 0 * m.D, -slopes @ m.C.T)
+            )
+
+        return m.A - gain @ m.C, pull_back
 
     def directions(self, parameters: Array) -> Array:
         """Return a basis of the changes in the parameters that are no mere change of states.

@@ -7,11 +7,13 @@ from scipy.linalg import cho_solve, lapack, solve_triangular
 
 from sysid_nn.arrays import Array, Indices, bridged
 from sysid_nn.data.experiments import Segment
+from sysid_nn.linear.filtering import filtered
 
 # Noise-free data makes the products singular; this is a little above their rounding.
 _RIDGE = 1e-13
 # In units of chi-squared, beyond what chance gives.
 _SIGNIFICANT = 25.0
+_LONG_ARX = 30
 
 
 class Lagged:
@@ -79,6 +81,23 @@ class Lagged:
         own_past = np.concatenate([self.inputs(lag) for lag in range(1, depth + 1)])
         latest = np.concatenate([self.outputs(lag) for lag in range(1, min(depth, 3) + 1)])
         return self.nu > 0 and self.helps(self.inputs(0), own_past, latest)
+
+
+def long_arx(segments: Sequence[Segment], output: int) -> tuple[Array, list[Array]]:
+    """Return one output's own polynomial in a long ARX model, and each segment's errors."""
+    depth = affordable_depth(segments, _LONG_ARX, 5)
+    if not depth:
+        return np.ones(1), [np.zeros(len(y)) for _, y in segments]
+    lagged = Lagged(segments, depth, True)
+    regressors = np.concatenate([lagged.at(1, depth), lagged.constant])
+    gains = lagged.regress(lagged.pick(np.array([output])), lagged.pick(regressors))[0]
+    polynomials = np.vstack([np.eye(lagged.width)[output], -gains[:-1].reshape(depth, -1)]).T
+    errors = []
+    for u, y in segments:
+        signals = np.hstack([bridged(y), u]).T
+        parts = [filtered(s, np.ones(1), p) for s, p in zip(signals, polynomials, strict=True)]
+        errors.append((np.sum(parts, axis=0) - gains[-1]) * (np.arange(len(y)) >= depth))
+    return polynomials[output], errors
 
 
 def affordable_depth(segments: Sequence[Segment], most: int, rows_each: int, span: int = 1) -> int:

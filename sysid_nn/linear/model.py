@@ -3,15 +3,21 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self, overload
 
 import numpy as np
 
 from sysid_nn.arrays import Array, complete_rows
-from sysid_nn.data.experiments import Signature, as_records
+from sysid_nn.data.experiments import Records, Signature, as_records
 from sysid_nn.data.record import Data
 from sysid_nn.engine.start import System
-from sysid_nn.errors import SettingError, positive_number, whole_number
+from sysid_nn.errors import (
+    SettingError,
+    plain_options,
+    positive_number,
+    whole_number,
+    within_limit,
+)
 from sysid_nn.export import signal_names
 from sysid_nn.formatting import terms
 from sysid_nn.linear.realization import Realization
@@ -35,9 +41,15 @@ class LinearModel(Model, kw_only=True):
         """The coefficients that were estimated, in physical units."""
         raise NotImplementedError
 
-    def with_parameters(self, parameters: Array) -> "LinearModel":
-        """Return the same structure with other values of `parameters`."""
-        raise NotImplementedError
+    def with_parameters(self, parameters: Array) -> Self:
+        """Return the same structure with other `parameters`, and so no training or covariance."""
+        values = np.asarray(parameters, dtype=float)
+        if values.shape != self.parameters.shape:
+            raise SettingError(
+                f"The model has {len(self.parameters)} parameters, but the values have shape "
+                f"{values.shape}. Give one value for each of model.parameters."
+            )
+        return replace(self, training=None, covariance=None, **self._fields_for(values))
 
     @property
     def standard_errors(self) -> Array:
@@ -46,6 +58,7 @@ class LinearModel(Model, kw_only=True):
             return np.full(len(self.parameters), np.nan)
         return np.sqrt(np.abs(self.covariance.diagonal()))
 
+    @plain_options
     def to_control(self, *, dt: float | None = None, pade: int = 6) -> "control.StateSpace":
         """Return the python-control system from `u - u0` to `y - y0`.
 
@@ -55,7 +68,7 @@ class LinearModel(Model, kw_only=True):
         """
         import control
 
-        whole_number("pade", pade)
+        within_limit(whole_number("pade", pade), 100, "poles for a dead time", "Lower pade")
         dt = self.dt if dt is None else positive_number("dt", dt)
         if self.dt and dt != self.dt:
             raise SettingError(f"The model is discrete, with dt = {self.dt:g}. Leave dt out.")
@@ -64,11 +77,20 @@ class LinearModel(Model, kw_only=True):
         names = signal_names(self.signature)
         return control.ss(plant.A, plant.B, plant.C, plant.D, float(dt), **names)
 
-    def simulate_noisy(self, data: Data, noise: Any = None, *, seed: int = 0) -> Data:
+    @overload
+    def simulate_noisy(self, data: Data, noise: Any = ..., *, seed: int = ...) -> Data: ...
+    @overload
+    def simulate_noisy(
+        self, data: Sequence[Data], noise: Any = ..., *, seed: int = ...
+    ) -> list[Data]: ...
+    def simulate_noisy(
+        self, data: Records, noise: Any = None, *, seed: int = 0
+    ) -> Data | list[Data]:
         """Return the record with outputs simulated from rest, plus noise through the noise model.
 
         `noise` is the standard deviation of the white Gaussian e: a number, or one for each output.
-        An estimated model knows its own. For a time series, `data` only sets the length.
+        An estimated model knows its own. For a time series, `data` only sets the length. A list
+        of records gives a list, each with noise of its own.
 
         >>> from sysid_nn import idpoly
         >>> idpoly(B=[0, 1], F=[1, -0.5]).simulate_noisy(Data(u=[1, 1, 1]), 0.0).y.ravel()
@@ -82,10 +104,15 @@ class LinearModel(Model, kw_only=True):
         if len(sizes) not in (1, len(self.outputs)):
             raise SettingError(f"Give noise as one number, or {len(self.outputs)}: one an output.")
         sizes = np.array([positive_number("noise", size, or_zero=True) for size in sizes.tolist()])
-        record, spread = as_records(data)[0], self.signature.y_scale.spread
+        rng = np.random.default_rng(whole_number("seed", seed))
+        noisy = [self._noisy(record, sizes, bool(coloured), rng) for record in as_records(data)]
+        return noisy[0] if isinstance(data, Data) else noisy
+
+    def _noisy(self, record: Data, sizes: Array, coloured: bool, rng: np.random.Generator) -> Data:
+        spread = self.signature.y_scale.spread
         unknown = np.full((len(record), len(spread)), np.nan)
         outputs = self.simulate(record.replace(y=unknown, outputs=self.outputs))
-        errors = np.random.default_rng(seed).normal(size=outputs.shape) * sizes / spread
+        errors: Array = rng.normal(size=outputs.shape) * sizes / spread
         if coloured and self.dt and (model := self._realization(self.dt, True)).K is not None:
             errors = model.noise_path().run(np.zeros(len(model.A)), errors)
         channels = self.signature.outputs
@@ -118,14 +145,9 @@ class LinearModel(Model, kw_only=True):
         """Return the continuous-time system, with each dead time as a rational function."""
         return self._continuous()[0]
 
-    def _checked(self, parameters: Any) -> Array:
-        values = np.asarray(parameters, dtype=float)
-        if values.shape != self.parameters.shape:
-            raise SettingError(
-                f"The model has {len(self.parameters)} parameters, but the values have shape "
-                f"{values.shape}. Give one value for each of model.parameters."
-            )
-        return values
+    def _fields_for(self, parameters: Array) -> dict[str, Any]:
+        """Return the fields that change with the parameters."""
+        raise NotImplementedError
 
     def _describe_operating_point(self) -> list[str]:
         if not (self.u0.any() or self.y0.any()):
@@ -142,6 +164,9 @@ class LinearModel(Model, kw_only=True):
     @cached_property
     def _realizations(self) -> dict[tuple[float, bool], Realization]:
         return {}
+
+    def _radius(self, dt: float) -> float:
+        return self._realization(dt, False).radius
 
     def _system(self, dt: float) -> System:
         return self._realization(dt, False).system

@@ -121,13 +121,17 @@ class PathDynamics:
         settled = 0.0 if self.form.integrates else path.gain * level
         return system.core.run(state, inputs)[:, 0] + settled
 
-    def _jacobian(self, x: Array, u: Array, shares: list[Array], *_: int) -> Iterator[Array]:
-        """Yield forward differences. A value near zero moves by a step that suits its unit."""
-        typical, (constant, rows) = np.ones(len(x)), self._unpacked(x)
+    def _steps(self, x: Array, length: int) -> Array:
+        """Return the steps of forward differences. A value near zero gets one to suit its unit."""
+        typical = np.ones(len(x))
         powers = np.broadcast_to(np.array(self.form.time_powers, float), self.free.shape)[self.free]
-        typical[: len(powers)] = (self.dt * np.where(powers > 0, 1.0, len(u))) ** powers
+        typical[: len(powers)] = (self.dt * np.where(powers > 0, 1.0, length)) ** powers
+        return _STEP * np.maximum(np.abs(x), typical)
+
+    def _jacobian(self, x: Array, u: Array, shares: list[Array], *_: int) -> Iterator[Array]:
+        constant, rows = self._unpacked(x)
         slopes = np.zeros((len(x), len(u)))
-        for k, step in enumerate(_STEP * np.maximum(np.abs(x), typical)):
+        for k, step in enumerate(self._steps(x, len(u))):
             moved_constant, moved = self._unpacked(x + step * np.eye(1, len(x), k)[0])
             change: Array | float = moved_constant - constant
             for j in np.flatnonzero((moved != rows).any(axis=1)):

@@ -136,7 +136,8 @@ def _fit_output(
 
 def _starts(dynamics: PathDynamics, segments: Sequence[Segment]) -> list[Array]:
     deviations = [Segment(u - dynamics.level(u), y) for u, y in segments]
-    return scan(dynamics.form, deviations, dynamics.dt, dynamics.lower, dynamics.upper)
+    bounds = dynamics.lower, dynamics.upper
+    return scan(dynamics.form, deviations, dynamics.dt, *bounds, dynamics.at_rest)
 
 
 def _fit(
@@ -157,15 +158,21 @@ def _fit(
             seen = errors[np.isfinite(errors)]
             yield dynamics.pack(values, -seen.mean() if len(seen) else 0.0, drift)
 
-    size, free = len(problem.unknowns(dynamics.pack(starts[0]))), dynamics.free
+    solution = descend(dynamics, problem, list(levelled(starts)), max_iterations)
+    if dynamics.form.n_zeros and dynamics.free[:, -1].any() and np.isfinite(solution.cost):
+        mirrored = dynamics.mirrored(dynamics.values(problem.parameters(solution.x)))
+        other = descend(dynamics, problem, list(levelled(mirrored)), max_iterations)
+        solution = other if other.cost < solution.cost else solution
+    return PathFit(dynamics, problem, solution)
+
+
+def descend(
+    dynamics: PathDynamics, problem: OutputError, starts: list[Array], max_iterations: int
+) -> Solution:
+    """Follow the best of some starting parameters to a minimum within the bounds."""
+    size, free = len(problem.unknowns(starts[0])), dynamics.free
     lower, upper = np.full(size, -np.inf), np.full(size, np.inf)
     lower[: free.sum()], upper[: free.sum()] = dynamics.lower[free], dynamics.upper[free]
     # A step matters while it moves the values by a hundredth of their standard errors.
     tolerance = max(1e-4 / problem.n_counted, 1e-8)
-    solve = partial(best_of, problem, max_iterations=max_iterations, tolerance=tolerance)
-    solution = solve(list(levelled(starts)), bounds=(lower, upper))
-    if dynamics.form.n_zeros and free[:, -1].any() and np.isfinite(solution.cost):
-        mirrored = dynamics.mirrored(dynamics.values(problem.parameters(solution.x)))
-        other = solve(list(levelled(mirrored)), bounds=(lower, upper))
-        solution = other if other.cost < solution.cost else solution
-    return PathFit(dynamics, problem, solution)
+    return best_of(problem, starts, max_iterations, tolerance, (lower, upper))

@@ -16,16 +16,19 @@ from sysid_nn.data.regressors import Regressors
 from sysid_nn.errors import DataError, SettingError, whole_number
 from sysid_nn.linear.continuous import unit_factors
 from sysid_nn.linear.covariance import covariance_at
-from sysid_nn.linear.forms import Form
+from sysid_nn.linear.forms import Coefficients, Form
 from sysid_nn.linear.model import at_equilibrium
 from sysid_nn.linear.path_dynamics import PathDynamics
 from sysid_nn.linear.path_search import PathFit, search_paths
 from sysid_nn.linear.pem import training_of
+from sysid_nn.linear.unstable_paths import ObservedPaths, unstable_fit
 
 Bounds: TypeAlias = Mapping[str, tuple[Any, Any]]
 
 # The least percent fit at which a constant input is believed to have been a step.
 _STEP_LIKE = 30.0
+# In units of chi-squared.
+_CLEAR_TREND = 25.0
 
 
 def fit_paths(
@@ -55,14 +58,17 @@ def fit_paths(
     _check(experiments, form, int((lower < upper)[0].sum()) + offset, lively)
     _check_dead_times(experiments, lower[..., -1], len(form.names))
     fits = []
-    for i in range(experiments.n_outputs):
+    for i, name in enumerate(signature.outputs.names):
         own = [Segment(u, y[:, [i]]) for u, y in segments]
         at_rest = PathDynamics(form, lower[i], upper[i], signature.dt, offset)
-        fits.append(search_paths(at_rest, own, lively and before is None, max_iterations))
+        may_be_moving = before is None and (lively or any(map(_moves_unforced, own)))
+        fits.append(_fit_output(at_rest, own, may_be_moving, max_iterations, name))
     free = lower < upper
     count = int(free.sum()) + offset * len(fits)
     spread = signature.y_scale.spread
-    training = training_of([fit[1:] for fit in fits], spread, "simulation", count)
+    observed = any(isinstance(fit.dynamics, ObservedPaths) for fit in fits)
+    focus = "prediction" if observed else "simulation"
+    training = training_of([fit[1:] for fit in fits], spread, focus, count)
     if assumed and training.fit.max() < _STEP_LIKE:
         raise DataError(
             f"The input {quoted(signature.inputs.names)} is constant, and the output shows no "
@@ -81,6 +87,28 @@ def fit_paths(
         "training": training,
         "notes": (note,) * assumed,
     }
+
+
+def _fit_output(
+    at_rest: PathDynamics, segments: list[Segment], may_be_moving: bool, limit: int, name: str
+) -> PathFit:
+    stable = search_paths(at_rest, segments, may_be_moving, limit)
+    unstable = unstable_fit(stable, segments, limit)
+    if unstable and not isinstance(at_rest.form, Coefficients):
+        raise DataError(
+            f"The data shows that '{name}' is unstable, and a process model cannot be. Use tfest."
+        )
+    return unstable or stable
+
+
+def _moves_unforced(segment: Segment) -> bool:
+    """Return whether the output has a clear trend before any input changes."""
+    u, y = segment
+    y = y[: np.argmax((u != u[0]).any(axis=1)) + 1, 0]
+    if len(seen := np.flatnonzero(~np.isnan(y))) < 6:
+        return False
+    trend = np.polynomial.Polynomial.fit(seen, y[seen], 2)(seen)
+    return bool(np.var(trend) * (len(seen) - 3) > _CLEAR_TREND * np.var(y[seen] - trend) + 1e-12)
 
 
 def checked_bounds(bounds: Bounds | None) -> dict[str, tuple[Any, Any]]:

@@ -12,7 +12,8 @@ from sysid_nn.data.experiments import Experiments, Segment
 from sysid_nn.engine.dynamics import Run
 from sysid_nn.engine.error import OutputError
 from sysid_nn.engine.fading import fit_fading
-from sysid_nn.errors import DataError, whole_number
+from sysid_nn.engine.forgetting import forgetful
+from sysid_nn.errors import MOST_UNKNOWNS, DataError, whole_number, within_limit
 from sysid_nn.linear.covariance import covariance_at
 from sysid_nn.linear.model import at_equilibrium
 from sysid_nn.linear.parts import starts_from_part
@@ -94,8 +95,10 @@ def _fit_output(
     predictor: Predictor, segments: Sequence[Segment], starts: Starts, max_iterations: int
 ) -> tuple[OutputError, Solution]:
     def solve(problem: OutputError, guesses: list[Array]) -> Solution:
-        return fit_fading(problem, guesses, predictor.radius, max_iterations)
+        found = fit_fading(problem, guesses, predictor.radius, max_iterations)
+        return forgetful(problem, predictor, found, guesses, max_iterations)
 
+    within_limit(predictor.size, MOST_UNKNOWNS, "unknowns", "Lower the orders")
     problem = posed(predictor, segments)
     if problem.n_counted <= predictor.n_coefficients:
         raise DataError(

@@ -7,6 +7,7 @@ import numpy as np
 
 from sysid_nn.arrays import Array, Indices
 from sysid_nn.data.experiments import Signature
+from sysid_nn.errors import MOST_UNKNOWNS, within_limit
 from sysid_nn.linear.model import LinearModel, flattened, safe_digits, shaped_like, uncertain_terms
 from sysid_nn.linear.realization import Realization
 
@@ -84,12 +85,10 @@ class PolynomialModel(LinearModel, kw_only=True):
         """The estimated coefficients of A, B, C, D and F in turn, in physical units."""
         return flattened(self._polynomials)[self.estimated]
 
-    def with_parameters(self, parameters: Array) -> Self:
-        """Return the same structure with other values of `parameters`."""
+    def _fields_for(self, parameters: Array) -> dict[str, Any]:
         values = flattened(self._polynomials)
-        values[self.estimated] = self._checked(parameters)
-        a, b, c, d, f = shaped_like(self._polynomials, values)
-        return replace(self, a=a, b=b, c=c, d=d, f=f)
+        values[self.estimated] = parameters
+        return dict(zip("abcdf", shaped_like(self._polynomials, values), strict=True))
 
     @property
     def _polynomials(self) -> list[Array]:
@@ -181,6 +180,8 @@ def _observer_form(
     sizes = [max(map(_degree, [*a[i], *(top for _, top in plain[i])])) for i in range(ny)]
     sizes += [max(_degree(top), _degree(bottom)) for _, _, top, bottom in rational]
     firsts, nx = np.cumsum([0, *sizes]), sum(sizes)
+    remedy = "Each sample of delay takes one, so resample the data at a lower rate"
+    within_limit(nx, 2 * MOST_UNKNOWNS, "states", remedy)
     identity = np.eye(nx + n_sources)
     step, output = np.zeros((nx, nx + n_sources)), np.zeros((ny, nx + n_sources))
 

@@ -4,7 +4,7 @@ The prediction is `y - e` with `e = (D / C) (A y - sum (B u + constant) / F)`. O
 Box-Jenkins models are this predictor with some polynomials left at 1.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -95,6 +95,13 @@ class Predictor:
         """Return the magnitude of the slowest root of any F."""
         paths = self.equation(parameters).paths
         return max((root_radius(path.denominator) for path in paths), default=0.0)
+
+    def transition(self, parameters: Array) -> tuple[Array, Callable[[Array], Array]]:
+        """Return C's companion matrix, and what turns a gradient in it into the parameters'."""
+        first = self.size - (self.offset - self.path_offset) - self.nd - self.nc
+        matrix = np.eye(self.nc, k=-1)
+        matrix[:1] = -parameters[first : first + self.nc]
+        return matrix, lambda slopes: np.pad(-slopes[0], (first, self.size - first - self.nc))
 
     def trace(self, parameters: Array, state: Array, u: Array) -> Trace:
         """Run from `state`. The outputs are NaN if a predictor that feeds back is unstable."""

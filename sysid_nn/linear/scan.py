@@ -25,10 +25,11 @@ class _Guess(NamedTuple):
 
 
 def scan(
-    form: Form, segments: Sequence[Segment], dt: float, lower: Array, upper: Array
+    form: Form, segments: Sequence[Segment], dt: float, lower: Array, upper: Array, at_rest: bool
 ) -> list[Array]:
     """Return a few values (nu, .) within the bounds, for one output and inputs that were zero.
 
+    Unless the plant was `at_rest`, they were at an unknown level, which makes an integrator drift.
     With several inputs, each is fitted in turn to what the others leave.
     """
     nu, left = len(lower), [bridged(y)[:, 0] for _, y in segments]
@@ -39,7 +40,7 @@ def scan(
             Segment(u[:, j : j + 1], (y + share)[:, None])
             for (u, _), y, share in zip(segments, left, shares[j], strict=True)
         ]
-        guesses[j] = _Scan(form, own, dt, lower[j], upper[j]).ranked()
+        guesses[j] = _Scan(form, own, dt, np.array([lower[j], upper[j]]), at_rest).ranked()
         shares[j] = [_response(form.rational(guesses[j][0].values), u, dt) for u, _ in own]
         left = [y[:, 0] - share for (_, y), share in zip(own, shares[j], strict=True)]
     count = min(_STARTS, *map(len, guesses))
@@ -55,9 +56,10 @@ class _Scan:
     """The search for one path."""
 
     def __init__(
-        self, form: Form, segments: Sequence[Segment], dt: float, lower: Array, upper: Array
+        self, form: Form, segments: Sequence[Segment], dt: float, bounds: Array, at_rest: bool
     ) -> None:
-        self.form, self.segments, self.dt, self.bounds = form, segments, dt, (lower, upper)
+        self.form, self.segments, self.dt, self.bounds = form, segments, dt, bounds
+        (lower, upper), self.at_rest = bounds, at_rest
         self.length = max(len(u) for u, _ in segments)
         first = min(round(lower[-1] / dt), self.length - 1)
         last = round(min(upper[-1] / dt, 0.8 * self.length))
@@ -92,6 +94,12 @@ class _Scan:
             roots = np.where(roots.imag == 0, np.maximum(np.abs(roots), 1e-3), roots)
             yield np.array(sorted(np.log(roots) / self.dt, key=abs)[self.form.integrates :])
 
+    def _drift(self, denominator: Array, length: int) -> Array:
+        """Return the response to a constant input, with zero mean and unit norm."""
+        drift = _response(Rational(np.ones(1), denominator, 0.0), np.ones((length, 1)), self.dt)
+        drift -= drift.mean()
+        return np.nan_to_num(drift / np.linalg.norm(drift))
+
     @np.errstate(all="ignore")
     def _fitted(self, poles: Array) -> _Guess:
         """Return the best numerator and dead time for these poles, or the nearest allowed."""
@@ -103,6 +111,8 @@ class _Scan:
         total = 0.0
         for u, y in self.segments:
             n, y = len(y), y[:, 0] - y.mean()
+            drift = np.zeros(n) if self.at_rest else self._drift(denominator, n)
+            y -= drift * (drift @ y)
             basis = np.column_stack(
                 [_response(Rational(row, denominator, 0.0), u, self.dt) for row in np.eye(size)]
             )
@@ -111,8 +121,14 @@ class _Scan:
             sums = np.cumsum(basis, axis=0)[last]
             gram[reached] += np.cumsum(basis[:, :, None] * basis[:, None], axis=0)[last]
             gram[reached] -= sums[:, :, None] * sums[:, None] / n
-            spectrum = np.fft.rfft(basis, padded, axis=0).conj() * np.fft.rfft(y, padded)[:, None]
-            pull[reached] += np.fft.irfft(spectrum, padded, axis=0)[self.delays[reached]]
+            spectrum = np.fft.rfft(basis, padded, axis=0).conj()
+            products = (
+                np.fft.irfft(spectrum * np.fft.rfft(s, padded)[:, None], padded, axis=0)
+                for s in ([y] if self.at_rest else [y, drift])
+            )
+            pull[reached] += next(products)[self.delays[reached]]
+            for shared in (table[self.delays[reached]] for table in products):
+                gram[reached] -= shared[:, :, None] * shared[:, None]
             total += y @ y
         ridge = np.diag(1e-10 * np.abs(gram.diagonal(0, 1, 2)).max(axis=0) + 1e-300)
         numerators = np.nan_to_num(np.linalg.solve(gram + ridge, pull[..., None])[..., 0])

@@ -14,7 +14,15 @@ from sysid_nn.data.experiments import Experiments, Records, Segment
 from sysid_nn.engine.dynamics import Run
 from sysid_nn.engine.error import OutputError
 from sysid_nn.engine.fading import best_of, fit_fading, memory
-from sysid_nn.errors import DataError, one_of, whole_number
+from sysid_nn.engine.forgetting import forgetful
+from sysid_nn.engine.start import fit_state
+from sysid_nn.errors import (
+    MOST_UNKNOWNS,
+    DataError,
+    one_of,
+    whole_number,
+    within_limit,
+)
 from sysid_nn.estimator import Loss, estimator
 from sysid_nn.linear.covariance import covariance_at
 from sysid_nn.linear.feedback import counters_at_once
@@ -24,7 +32,7 @@ from sysid_nn.linear.parts import liveliest, starts_from_part
 from sysid_nn.linear.pem import refilled, training_of
 from sysid_nn.linear.realization import Realization
 from sysid_nn.linear.statespace import StateSpaceModel
-from sysid_nn.linear.subspace import calmed, with_stable_predictor
+from sysid_nn.linear.subspace import calmed, observer, reduced, with_stable_predictor
 from sysid_nn.metrics import correlation_time
 from sysid_nn.optimize.minimize import Solution, minimize
 
@@ -34,6 +42,8 @@ _SIGNIFICANT = 20.0
 _TRIAL_ITERATIONS = 30
 _ORDERS_AHEAD = 4
 _CAUTIOUS = 1e-2
+# Of the squared error: a start that leaves less than this has a mode that the other lacks.
+_AHEAD = 0.5
 # The final held-out error over the least on the way.
 _OVERFITTED = 1.15
 
@@ -87,6 +97,11 @@ def ssest(
     experiments = Experiments.of(data, centred=offset)
     if focus == "simulation" and not experiments.n_inputs:
         raise DataError("A time series has no input to simulate from. Use focus='prediction'.")
+    # LM moves every entry of the matrices, though some of those moves only mix the states.
+    size = whole_number("order", 1 if order is None else order, 1)
+    ny, nu = experiments.n_outputs, experiments.n_inputs
+    entries = (size + ny) * (size + nu + 1) + size * ny
+    within_limit(entries, MOST_UNKNOWNS, "unknowns", "Lower the order, or use n4sid")
     found = search(experiments, order, None, feedthrough, offset)
     refiner = _Refiner(experiments.segments, found, offset, max_iterations)
     best, fit = found.candidates[0], None
@@ -123,6 +138,7 @@ class _Refiner:
     ) -> None:
         self.segments, self.found = segments, found
         self.offset, self.max_iterations = offset, max_iterations
+        self._starts: dict[int, list[Realization]] = {}
 
     def predicting(self, start: Candidate) -> _Fit:
         """Minimise the one-step error. Instability is kept only if it fits significantly better."""
@@ -131,7 +147,12 @@ class _Refiner:
         def fitted(model: Realization, limit: float) -> _Fit:
             model = model.rescaled(np.ones(model.B.shape[1]), weights)
             dynamics = self._dynamics(model, limit)
-            return self._fit(dynamics, [dynamics.pack(model)], weights, self._descend)
+            return self._fit(
+                dynamics,
+                [dynamics.pack(model)],
+                weights,
+                partial(_descend, dynamics, self.max_iterations, _TOLERANCE),
+            )
 
         free = fitted(start.model, np.inf)
         if free.model.radius <= 1 or free.solution.cost < 1e-20:
@@ -185,8 +206,21 @@ class _Refiner:
         return best or 1
 
     def _plants(self, order: int) -> list[Realization]:
-        models = [c.model for c in self.found.candidates if len(c.model.A) == order]
-        return [replace(calmed(model, 0.9999), K=None) for model in models]
+        """Return the starts of a simulation fit, the most promising first.
+
+        The subspace method ranks modes by what they add to a prediction. One that matters in a free
+        run may show only at a higher order, so a model reduced from there can take the lead.
+        """
+        if order not in self._starts:
+            own = [c for c in self.found.candidates if len(c.model.A) == order]
+            plants = [replace(calmed(c.model, 0.9999), K=None) for c in own]
+            subspace, part = own[0].subspace, liveliest(self.segments)
+            higher = min(2 * order + 4, len(subspace.correlations))
+            large = replace(calmed(subspace.model(higher), 0.9999), K=None)
+            small = calmed(reduced(large, order, [with_constant(u) for u, _ in part]), 0.9999)
+            leads = _free_run_cost(small, part) < _AHEAD * _free_run_cost(plants[0], part)
+            self._starts[order] = [small] * leads + plants
+        return self._starts[order]
 
     def _rehearsal(self, order: int) -> Array:
         """Fit without the last third of each segment; return the error there at each step."""
@@ -217,16 +251,13 @@ class _Refiner:
 
     def with_noise_model(self, plant: Realization) -> Realization:
         """Return the plant with the K that predicts best."""
-        model = with_stable_predictor(replace(plant, K=np.zeros(plant.C.T.shape)))
+        model = observer(plant)
         free = np.zeros(table_of(model).shape, dtype=bool)
         free[: len(plant.A), -len(plant.C) :] = True
         dynamics = Innovations(model, free)
         problem = _posed(dynamics, liveliest(self.segments), np.ones(len(plant.C)))
-        solution = best_of(problem, [dynamics.pack(model)], _TRIAL_ITERATIONS, 1e-4)
+        solution = _descend(dynamics, _TRIAL_ITERATIONS, 1e-4, problem, [dynamics.pack(model)])
         return dynamics.model(problem.parameters(solution.x))
-
-    def _descend(self, problem: OutputError, starts: list[Array]) -> Solution:
-        return best_of(problem, starts, self.max_iterations, _TOLERANCE)
 
     def _dynamics(self, model: Realization, limit: float) -> Innovations:
         free, (nx, n_inputs) = np.ones(table_of(model).shape, dtype=bool), model.B.shape
@@ -250,6 +281,23 @@ class _Refiner:
         if dynamics.predicts:
             solution = refilled(problem, solution, solve, dynamics.n_inputs)
         return _Fit(dynamics, problem, solution, weights)
+
+
+def _descend(
+    predictor: Innovations, limit: int, tolerance: float, problem: OutputError, starts: list[Array]
+) -> Solution:
+    found = best_of(problem, starts, limit, tolerance)
+    return forgetful(problem, predictor, found, starts, limit)
+
+
+@np.errstate(all="ignore")
+def _free_run_cost(plant: Realization, segments: Sequence[Segment]) -> float:
+    cost = 0.0
+    for u, y in segments:
+        inputs = with_constant(u)
+        errors = plant.run(fit_state(plant.system, inputs, y, None), inputs) - y
+        cost += np.sum(errors[~np.isnan(y)] ** 2)
+    return float(cost)
 
 
 def _posed(dynamics: Innovations, segments: Sequence[Segment], weights: Array) -> OutputError:

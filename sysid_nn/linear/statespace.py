@@ -83,11 +83,10 @@ class StateSpaceModel(LinearModel, kw_only=True):
         """The estimated entries of A, B, C, D and K in turn, row by row."""
         return flattened(self._matrices.values())[self._where]
 
-    def with_parameters(self, parameters: Array) -> Self:
-        """Return the same structure with other values of `parameters`."""
+    def _fields_for(self, parameters: Array) -> dict[str, Any]:
         values = flattened(self._matrices.values())
-        values[self._where] = self._checked(parameters)
-        return replace(self, **self._shaped(values))  # type: ignore[arg-type]
+        values[self._where] = parameters
+        return {**self._shaped(values), "singular_values": None}
 
     def plot_singular_values(self) -> "Figure":
         """Plot the subspace method's singular values; those that the model keeps stand out."""

@@ -45,6 +45,7 @@ def steiglitz_mcbride(
         yield Guess(denominator, gains[: len(lags)], float(gains[len(lags) :].sum()))
 
 
+@np.errstate(all="ignore")
 def _refit(
     segments: Sequence[Segment], denominator: Array, inputs: Indices, lags: Indices, offset: bool
 ) -> Array:

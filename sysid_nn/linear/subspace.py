@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from scipy.linalg import LinAlgError, solve_discrete_are, solve_triangular
+from scipy.linalg import LinAlgError, solve_discrete_are, solve_discrete_lyapunov, solve_triangular
 
 from sysid_nn.arrays import Array
 from sysid_nn.data.experiments import Segment
 from sysid_nn.linear.lagged import Lagged, root
-from sysid_nn.linear.realization import Realization
+from sysid_nn.linear.realization import Realization, showing_states
 
 
 class Subspace:
@@ -90,6 +90,11 @@ def with_stable_predictor(model: Realization) -> Realization:
     return Realization(a, model.B, c, model.D, gain)
 
 
+def observer(plant: Realization) -> Realization:
+    """Return the plant with the K that suits white noise on its outputs: zero if it is stable."""
+    return with_stable_predictor(replace(plant, K=np.zeros(plant.C.T.shape)))
+
+
 def calmed(model: Realization, radius: float) -> Realization:
     """Return the model with its poles mirrored, or drawn in, to within `radius`."""
     if model.radius <= radius:
@@ -98,3 +103,22 @@ def calmed(model: Realization, radius: float) -> Realization:
     size = np.maximum(np.abs(poles), 1e-9)
     poles = poles * np.minimum(np.minimum(size, 1 / size), radius) / size
     return replace(model, A=((modes * poles) @ np.linalg.pinv(modes)).real)
+
+
+def reduced(plant: Realization, order: int, inputs: Sequence[Array]) -> Realization:
+    """Return a stable plant with only the states that these inputs move most and the outputs show.
+
+    It is a balanced truncation. The last input is a constant, which keeps the outputs' means.
+    """
+    rest, moves = np.zeros(len(plant.A)), showing_states(plant.A, plant.B)
+    visited = np.concatenate([moves.run(rest, u - u.mean(axis=0)) for u in inputs])
+    moved = root(visited.T @ visited / len(visited))
+    shown = root(solve_discrete_lyapunov(plant.A.T, plant.C.T @ plant.C))
+    left, sizes, right = np.linalg.svd(shown.T @ moved)
+    weights = sizes[:order] ** -0.5
+    onto, back = (shown @ left[:, :order] * weights).T, moved @ right[:order].T * weights
+    small = Realization(onto @ plant.A @ back, onto @ plant.B, plant.C @ back, plant.D.copy())
+    mean = np.concatenate(inputs).mean(axis=0)
+    lost = [m.C @ np.linalg.lstsq(np.eye(len(m.A)) - m.A, m.B @ mean)[0] for m in (plant, small)]
+    small.D[:, -1] += lost[0] - lost[1]
+    return small

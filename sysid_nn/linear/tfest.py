@@ -28,7 +28,8 @@ def tfest(
     """Fit `exp(-delay s) (.. + b1 s + b0) / (s^poles + .. + a1 s + a0)` by simulation error.
 
     `zeros` is one less than `poles` by default. `delay` is the known dead time, or None to estimate
-    it. `bounds` and `before` are as in `procest`; the names are "b0", "a0".. and "delay".
+    it. `bounds` and `before` are as in `procest`; the names are "b0", "a0".. and "delay". A plant
+    that the data shows to be unstable is fitted by its prediction error instead.
 
     >>> from sysid_nn import Data, idproc
     >>> data = idproc("P1", Kp=2, Tp1=4).simulate_noisy(Data(u=[0] + [1] * 30), 0.0)

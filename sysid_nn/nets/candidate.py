@@ -10,13 +10,10 @@ from sysid_nn.arrays import Array, Indices, Mask
 from sysid_nn.engine.dynamics import Run
 from sysid_nn.engine.error import OutputError
 from sysid_nn.engine.graph import Graph, Stage
-from sysid_nn.errors import SettingError
+from sysid_nn.errors import MOST_UNKNOWNS, SettingError
 from sysid_nn.nets.descent import Prior
 from sysid_nn.nets.net import Net, Start
 from sysid_nn.optimize.minimize import minimize
-
-# LM holds about five square matrices of this size, which makes 1 GB.
-MOST_PARAMETERS = 5000
 
 
 class Wired(NamedTuple):
@@ -62,12 +59,14 @@ class Wired(NamedTuple):
 class Candidate(NamedTuple):
     """A point from which training may start, and the prior that goes with it.
 
-    One that asks for `shooting` is first trained on short segments.
+    One that asks for `shooting` is first trained on short segments. One that `is_linear` in
+    all its unknowns needs no search.
     """
 
     wired: Wired
     prior: Prior
     shooting: bool = False
+    is_linear: bool = False
 
 
 def with_net(stage: Stage, net: Net, selected: Indices, start: Start, silent: bool) -> Stage:
@@ -94,13 +93,13 @@ def check_net(net: Any, n_inputs: int, n_outputs: int) -> Net:
         raise SettingError(
             f"{net!r} cannot serve as the net here. Use one such as sn.SigmoidNet(10)."
         )
-    if (size := net.size(n_inputs, n_outputs)) <= MOST_PARAMETERS:
+    if (size := net.size(n_inputs, n_outputs)) <= MOST_UNKNOWNS:
         return net
     smaller, (name, extent) = net, next(iter(net.fields().items()))
-    while smaller.size(n_inputs, n_outputs) > MOST_PARAMETERS and np.max(extent) > 1:
+    while smaller.size(n_inputs, n_outputs) > MOST_UNKNOWNS and np.max(extent) > 1:
         extent = np.maximum(np.multiply(extent, 0.97).astype(int), 1).tolist()
         smaller = replace(net, **{name: extent})
     raise SettingError(
         f"{net} on {n_inputs} input(s) has {size:,} weights, but Levenberg-Marquardt is limited to "
-        f"{MOST_PARAMETERS:,}, which take 1 GB. {smaller} would fit; or give the net fewer inputs."
+        f"{MOST_UNKNOWNS:,}, which take 1 GB. {smaller} would fit; or give the net fewer inputs."
     )

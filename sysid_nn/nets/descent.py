@@ -116,6 +116,11 @@ class Descent:
         if self.patience is not None and self._best is not None:
             self.x = self._best[1]
 
+    def solve(self) -> None:
+        """Go in one step to the minimum of a problem that is linear in its parameters."""
+        self.x = self.problem.solved(self.x, self.penalty * self.prior.stiffness, self.prior.anchor)
+        self._record(self.x)
+
     def _record(self, x: Array) -> str | None:
         self.on_step()
         train = np.sqrt(2 * self._at(x).cost / self.problem.n_counted)

@@ -51,12 +51,10 @@ class StaticFunction(Immutable):
         """Return the function as a python-control system without a state."""
         import control
 
-        return control.nlsys(
-            None,
-            lambda t, x, u, params: self.predict(np.atleast_2d(u)).ravel(),
-            dt=None,
-            **signal_names(self.signature),
-        )
+        return control.nlsys(None, self._output, dt=None, **signal_names(self.signature))
+
+    def _output(self, t: float, x: Array, u: Array, params: object) -> Array:
+        return self.predict(np.atleast_2d(u)).ravel()
 
     def __repr__(self) -> str:
         inputs, outputs = self.signature.inputs.names, self.signature.outputs.names

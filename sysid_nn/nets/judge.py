@@ -141,7 +141,7 @@ class Judge:
         return descent
 
     def _refit(self, rung: Rival, trusting: bool) -> Verdict:
-        wired, (whole, prior, shooting) = rung.part.at(rung.descent.x), rung.candidate
+        wired, (whole, prior, shooting, _) = rung.part.at(rung.descent.x), rung.candidate
         if self._is_long:
             wired = Wired(wired.graph, whole.runs)
             wired = shoot(wired, prior, rung.descent.penalty, self._budget) if shooting else wired

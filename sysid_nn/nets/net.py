@@ -8,7 +8,8 @@ import numpy as np
 from sysid_nn.arrays import Array, Indices, Mask
 from sysid_nn.compiled import Compiled
 from sysid_nn.data.experiments import Scale
-from sysid_nn.immutable import Immutable
+from sysid_nn.errors import plain
+from sysid_nn.immutable import Immutable, contents
 
 
 class Start(NamedTuple):
@@ -77,10 +78,10 @@ class Net(Immutable):
         """The call that makes this net, without the arguments that have their default."""
         shown = []
         for k, (key, value) in enumerate(self.fields().items()):
-            text = repr(list(value) if isinstance(value, tuple) else value)
+            text = repr(list(value) if isinstance(value, tuple) else plain(value))
             if k == 0:
                 shown.append(text)
-            elif value != getattr(type(self), key, None):
+            elif contents(value) != contents(getattr(type(self), key, None)):
                 shown.append(f"{key}={text}")
         return f"{type(self).__name__}({', '.join(shown)})"
 
@@ -88,10 +89,10 @@ class Net(Immutable):
         return self.name
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and self.name == other.name
+        return isinstance(other, Net) and contents(self) == contents(other)
 
     def __hash__(self) -> int:
-        return hash(self.name)
+        return hash(type(self))
 
 
 def some_rows(rng: np.random.Generator, most: int, *tables: Array) -> list[Array]:

@@ -73,6 +73,9 @@ class Race:
             on_step=self._on_step,
             patience=_PATIENCE if settings.early_stopping else None,
         )
+        is_plain = descent.follows == "nothing" and fold is None and settings.method != "gd"
+        if candidate.is_linear and is_plain and settings.max_iterations:
+            descent.solve()
         return Rival(candidate, part, descent)
 
     def leader(self, rivals: Sequence[Rival], iterations: int, tolerance: float) -> Rival:

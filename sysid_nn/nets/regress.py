@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from sysid_nn.arrays import Array, Indices, as_columns, complete_rows
+from sysid_nn.arrays import Array, Indices, as_columns, check_same_index, complete_rows
 from sysid_nn.data.channels import Channels
 from sysid_nn.data.experiments import Scale, Signature
 from sysid_nn.data.record import own_names
 from sysid_nn.engine.dynamics import Run
 from sysid_nn.engine.graph import Graph, Stage
-from sysid_nn.errors import DataError
+from sysid_nn.errors import MOST_UNKNOWNS, DataError, plain_options, within_limit
 from sysid_nn.nets.candidate import Candidate, Wired, check_net, prior_of, with_net
 from sysid_nn.nets.function import StaticFunction, table_for
 from sysid_nn.nets.gp import GP
@@ -48,6 +48,7 @@ def regress(
     seed: int = ...,
 ) -> StaticFunction: ...
 @single_threaded_blas()
+@plain_options
 def regress(
     X: Any,
     y: Any,
@@ -74,6 +75,8 @@ def regress(
     """
     settings = Settings(penalty, early_stopping, method, starts, max_iterations, seed)
     signature, run = _scaled_rows(X, y)
+    for given in ((X, y), test or (None, None)):
+        check_same_index(given[0], given[1], "X and y")
     if isinstance(net, GP):
         from sysid_nn.nets.gp_fit import fit_gp
 
@@ -82,6 +85,7 @@ def regress(
         return fit_gp(net, signature, rows, targets, starts=starts, seed=seed, flat=np.ndim(y) == 1)
     n_inputs = run.u.shape[1]
     check_net(net, n_inputs, run.y.shape[1])
+    within_limit(n_inputs * run.y.shape[1], MOST_UNKNOWNS, "linear gains", "Use fewer columns")
     tests = []
     if test is not None:
         rows, targets = _paired(
@@ -115,7 +119,8 @@ def static_start(
         plane[:, -1] + start.offset,
     )
     graph = Graph((with_net(stage, net, selected, start, silent=False),), n_inputs, n_outputs)
-    return Candidate(Wired(graph, [run]), prior_of(graph, [start])), start
+    is_linear = bool(np.all(start.outer))
+    return Candidate(Wired(graph, [run]), prior_of(graph, [start]), is_linear=is_linear), start
 
 
 def train_static(task: Task, net: Net, settings: Settings, y_spread: Array) -> Trained:

@@ -7,7 +7,12 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from sysid_nn.engine.dynamics import Run
-from sysid_nn.errors import one_of, positive_number, whole_number
+from sysid_nn.errors import (
+    one_of,
+    positive_number,
+    whole_number,
+    within_limit,
+)
 from sysid_nn.nets.candidate import Candidate, Wired
 from sysid_nn.optimize.minimize import Method, method_name
 
@@ -32,7 +37,7 @@ class Settings:
             positive_number("penalty", self.penalty, or_zero=True)
         one_of("early_stopping", self.early_stopping, (False, True))
         method_name(self.method)
-        whole_number("starts", self.starts, 1)
+        within_limit(whole_number("starts", self.starts, 1), 10_000, "starts", "Lower starts")
         whole_number("max_iterations", self.max_iterations)
         whole_number("seed", self.seed)
 

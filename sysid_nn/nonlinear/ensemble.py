@@ -1,6 +1,9 @@
 """Several models averaged into one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,8 +12,8 @@ from scipy.linalg import block_diag
 from sysid_nn.arrays import Array
 from sysid_nn.data.experiments import Records
 from sysid_nn.data.record import Data
-from sysid_nn.errors import SettingError, whole_number
-from sysid_nn.export import signal_names
+from sysid_nn.errors import SettingError, plain_options, whole_number
+from sysid_nn.export import nonlinear_system
 from sysid_nn.linear.model import LinearModel
 from sysid_nn.linear.statespace import StateSpaceModel
 from sysid_nn.linear.transfer import plant_of
@@ -23,11 +26,13 @@ if TYPE_CHECKING:
 class Ensemble(Model, kw_only=True):
     """The mean of its `members`' outputs. One that diverges on a record is left out of it.
 
-    So are the `trim` highest and the `trim` lowest values at each sample.
+    So are the `trim` highest and the `trim` lowest values at each sample. From rest, the members
+    start at their equilibria for the inputs `rest_at`, or if that is None for their own.
     """
 
     members: tuple[Model, ...]
     trim: int = 0
+    rest_at: Array | None = None
 
     @property
     def name(self) -> str:
@@ -37,7 +42,8 @@ class Ensemble(Model, kw_only=True):
 
     @property
     def y0(self) -> Array:
-        return trimmed_mean([member.y0 for member in self.members], self.trim)
+        still = Data(u=self.u0[None], dt=self.dt)
+        return self._resting_at(self.u0).respond(still, None, 0).outputs[0]
 
     @property
     def focus(self) -> str:
@@ -68,32 +74,34 @@ class Ensemble(Model, kw_only=True):
 
         The state is zero at rest: at the equilibrium for the constant inputs `at`, or for `u0`.
         """
-        import control
-
         members: list[Any] = [
             member.linearize(at) if isinstance(member, LinearModel) else member
-            for member in self.members
+            for member in self._at_rest
         ]
-        systems = [
-            member.to_control() if isinstance(member, LinearModel) else member.to_control(at=at)
+        parts = [
+            (member.to_control(), member.u0, member.y0)
+            if isinstance(member, LinearModel)
+            else (member.to_control(at=at), 0.0, 0.0)
             for member in members
         ]
-        ends = np.cumsum([system.nstates for system in systems])
+        n_states = sum(system.nstates for system, *_ in parts)
+        return nonlinear_system(partial(self._step, parts), n_states, self.signature)
 
-        def parts(x: Array, u: Array) -> Iterator[tuple[Any, Array, Array, Array | float]]:
-            for member, system, state in zip(members, systems, np.split(x, ends[:-1]), strict=True):
-                u0, y0 = (member.u0, member.y0) if isinstance(member, LinearModel) else (0.0, 0.0)
-                yield system, state, u - u0, y0
+    def _step(self, parts: list[tuple[Any, ...]], x: Array, u: Array) -> tuple[Array, Array]:
+        """Step exported members, each with the inputs and outputs that it deviates from."""
+        states, outputs = [], []
+        for system, u0, y0 in parts:
+            own, x = np.split(x, [system.nstates])
+            states.append(system.dynamics(0, own, u - u0))
+            outputs.append(system.output(0, own, u - u0) + y0)
+        return np.concatenate(states), trimmed_mean(outputs, self.trim)
 
-        return control.nlsys(
-            lambda t, x, u, _: np.concatenate([s.dynamics(t, z, v) for s, z, v, _ in parts(x, u)]),
-            lambda t, x, u, _: trimmed_mean(
-                [s.output(t, z, v) + y0 for s, z, v, y0 in parts(x, u)], self.trim
-            ),
-            states=int(ends[-1]),
-            dt=float(self.dt),
-            **signal_names(self.signature),
-        )
+    def _resting_at(self, u: Array) -> "Ensemble":
+        return replace(self, rest_at=u)
+
+    @cached_property
+    def _at_rest(self) -> list[Model]:
+        return [_moved(member, self.rest_at) for member in self.members]
 
     def _linearize(self, u: Array) -> StateSpaceModel:
         """Return the mean of the members' linear models."""
@@ -112,9 +120,19 @@ class Ensemble(Model, kw_only=True):
             D=np.sum([share * system.D for system, share in kept], axis=0),
         )
 
-    def _responses(self, *request: Any) -> tuple[list[Array], Response]:
+    def _guessing(self, low: Array, high: Array) -> str | None:
+        return next(filter(None, (member._guessing(low, high) for member in self.members)), None)
+
+    def _radius(self, dt: float) -> float:
+        return max(member._radius(dt) for member in self.members)
+
+    def _responses(
+        self, record: Data, horizon: int | None, warmup: int | None, initial: Any
+    ) -> tuple[list[Array], Response]:
         """Return the outputs of the members that stay finite, and the longest-lived response."""
-        responses = [member.respond(*request) for member in self.members]
+        from_rest = initial is None and (warmup == 0 or np.isnan(record.y).all())
+        members = self._at_rest if from_rest else self.members
+        responses = [member.respond(record, horizon, warmup, initial) for member in members]
         sound = [response.outputs for response in responses if response.diverged_at is None]
         return sound, max(responses, key=lambda response: response.diverged_at or 0)
 
@@ -124,6 +142,13 @@ class Ensemble(Model, kw_only=True):
             lines += [f"{k}: {member.name}", *(f"   {line}" for line in member._describe())]
         trimming = f"At each sample the {self.trim} highest and lowest are left out."
         return lines + [trimming] * bool(self.trim)
+
+
+def _moved(member: Model, u: Array | None) -> Model:
+    """Return a member at rest at these inputs; an integrator has no such rest, and stays."""
+    with suppress(SettingError):
+        return member if u is None or (member.u0 == u).all() else member._resting_at(u)
+    return member
 
 
 def trimmed_mean(tables: Sequence[Array], trim: int) -> Array:
@@ -136,11 +161,12 @@ def trimmed_mean(tables: Sequence[Array], trim: int) -> Array:
     return np.mean(np.sort(tables, axis=0)[trim:-trim] if trim else tables, axis=0)
 
 
+@plain_options
 def ensemble(models: Sequence[Model], *, trim: int = 0) -> Ensemble:
     """Average models of one plant: several seeds of one structure, or several structures.
 
     With `trim`, that many of the highest and of the lowest values are left out at each sample, so
-    that a member which strays cannot carry the mean away.
+    that a member which strays cannot carry the mean away. All take the first one's operating point.
 
     >>> from sysid_nn import datasets, nlarx
     >>> data = datasets.mr_damper()[:500]
@@ -163,4 +189,4 @@ def ensemble(models: Sequence[Model], *, trim: int = 0) -> Ensemble:
                 f"{member.name} cannot join {first.name}. Members must be in discrete time, with "
                 "one sample time and the same channels in the same order."
             )
-    return Ensemble(signature=first.signature, members=members, trim=int(trim))
+    return Ensemble(signature=first.signature, members=members, trim=trim, rest_at=first.u0)

@@ -9,6 +9,7 @@ import numpy as np
 from sysid_nn.arrays import Array
 from sysid_nn.data.experiments import Records, as_records, matched, unbroken
 from sysid_nn.data.record import Data
+from sysid_nn.errors import plain_options
 from sysid_nn.nets.gp import GP
 from sysid_nn.nets.gp_expansion import KernelExpansion
 from sysid_nn.nets.gp_function import GPFunction
@@ -101,6 +102,7 @@ class GPNarxModel(NarxModel, kw_only=True):
     @overload
     def band(self, data: Sequence[Data], warmup: int | None = ...) -> list[Band]: ...
     @single_threaded_blas()
+    @plain_options
     def band(self, data: Records, warmup: int | None = None) -> Band | list[Band]:
         """Return `simulate(data, warmup)` with the uncertainty of the function and the noise.
 

@@ -1,5 +1,7 @@
 """What every nonlinear model shares: it runs a `Graph`, and has equilibria."""
 
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,7 +10,7 @@ from sysid_nn.arrays import Array, triangle
 from sysid_nn.engine.graph import Graph
 from sysid_nn.engine.start import System
 from sysid_nn.errors import SettingError
-from sysid_nn.export import signal_names
+from sysid_nn.export import nonlinear_system
 from sysid_nn.linear.realization import Realization
 from sysid_nn.linear.statespace import StateSpaceModel
 from sysid_nn.model import Model
@@ -43,21 +45,17 @@ class GraphModel(Model, kw_only=True):
 
         Its state is zero at rest: at the equilibrium for the constant inputs `at`, or for `u0`.
         """
-        import control
-
-        graph, u_scale, y_scale = self.graph, self.signature.u_scale, self.signature.y_scale
         rest = self.rest if at is None else self._equilibrium(self._inputs_at(at))
+        return nonlinear_system(partial(self._step, rest), len(rest), self.signature)
 
-        def signals(x: Array, u: Array) -> Array:
-            return graph.signals(graph.parameters, rest + x, u_scale.apply(np.atleast_2d(u)))
+    def _step(self, rest: Array, x: Array, u: Array) -> tuple[Array, Array]:
+        graph, scaled = self.graph, self.signature.u_scale.apply(np.atleast_2d(u))
+        table = graph.signals(graph.parameters, rest + x, scaled)
+        following = graph.states_before(table, graph.depth + 1) - rest
+        return following, self.signature.y_scale.undo(table[-1, graph.observed])
 
-        return control.nlsys(
-            lambda t, x, u, params: graph.states_before(signals(x, u), graph.depth + 1) - rest,
-            lambda t, x, u, params: y_scale.undo(signals(x, u)[-1, graph.observed]),
-            states=len(rest),
-            dt=float(self.dt),
-            **signal_names(self.signature),
-        )
+    def _resting_at(self, u: Array) -> "GraphModel":
+        return replace(self, rest=self._equilibrium(u))
 
     def _equilibrium(self, u: Array) -> Array:
         state, found = equilibrium(self.graph, self.signature.u_scale.apply(u), self.rest)
@@ -77,6 +75,16 @@ class GraphModel(Model, kw_only=True):
         return StateSpaceModel.from_scaled(
             signature.centred_on(u, settled), Realization(a, b, c, d)
         )
+
+    def _radius(self, dt: float) -> float:
+        return self._radius_at_rest
+
+    @cached_property
+    def _radius_at_rest(self) -> float:
+        graph, n = self.graph, self.graph.n_free_states
+        slopes = one_step(graph, self.rest, np.zeros(len(self.inputs)))[1]
+        transition = np.nan_to_num(graph.states_before(slopes, graph.depth + 1)[:n, :n])
+        return float(np.abs(np.linalg.eigvals(transition)).max(initial=0.0))
 
     def _system(self, dt: float) -> System:
         return System(self.graph, self.graph.parameters, self.rest, self.spread, False, True)

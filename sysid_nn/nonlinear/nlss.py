@@ -12,7 +12,7 @@ from sysid_nn.data.experiments import Experiments, Records, Segment, Signature, 
 from sysid_nn.data.regressors import Orders, order_matrix
 from sysid_nn.engine.dynamics import Run
 from sysid_nn.engine.graph import Graph, Stage
-from sysid_nn.errors import DataError, whole_number
+from sysid_nn.errors import MOST_UNKNOWNS, DataError, whole_number, within_limit
 from sysid_nn.estimator import Loss, estimator
 from sysid_nn.linear.realization import Realization
 from sysid_nn.linear.ssest import ssest
@@ -102,6 +102,7 @@ def _delays_and_plant(
     delays = order_matrix("nk", 1 if nk is None else nk, 1, nu)[0]
     if delays.max() >= (longest := max(map(len, as_records(data)))):
         raise DataError(f"nk is {delays.max()}, but the record has {longest} samples. Lower it.")
+    within_limit(int(delays.sum()), MOST_UNKNOWNS, "states", "Lower nk, or resample the data")
     # A state-space model delays by one sample of itself.
     early = np.maximum(delays - 1, 0) if delays.all() else delays
     shifted = []

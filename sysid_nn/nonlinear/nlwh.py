@@ -111,11 +111,7 @@ def _shares(roots: Any, count: int) -> list[tuple[Array, Array]]:
         flattest = np.argmin(pairs.imag / np.abs(pairs))
         real, pairs = np.repeat(pairs[flattest].real, 2), np.delete(pairs, flattest)
     groups = [[root] for root in real] + [[root, root.conjugate()] for root in pairs]
-    choices = (
-        c
-        for c in product((True, False), repeat=len(groups))
-        if np.dot(c, [len(g) for g in groups]) == count
-    )
+    choices = _choices([len(group) for group in groups], count)
 
     def polynomial(choice: tuple[bool, ...], side: bool) -> Array:
         taken = [
@@ -124,6 +120,16 @@ def _shares(roots: Any, count: int) -> list[tuple[Array, Array]]:
         return np.atleast_1d(np.poly(taken).real)
 
     return [(polynomial(c, True), polynomial(c, False)) for c in islice(choices, _MOST_SHARES)]
+
+
+def _choices(sizes: list[int], count: int) -> Iterator[tuple[bool, ...]]:
+    """Yield each way to take groups of one or two roots, `count` roots in all."""
+    if not 0 <= count <= sum(sizes) or (count % 2 and 1 not in sizes):
+        return
+    if not sizes:
+        yield ()
+    for taken in (True, False) if sizes else ():
+        yield from ((taken, *rest) for rest in _choices(sizes[1:], count - taken * sizes[0]))
 
 
 def _normalised(split: _Split, u: Array) -> _Split:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from sysid_nn.arrays import Array
-from sysid_nn.errors import DataError, SettingError, positive_number, whole_number
+from sysid_nn.errors import DataError, SettingError, plain_options, positive_number, whole_number
 from sysid_nn.optimize.minimize import DampingRule, Method, Solution, minimize
 from sysid_nn.optimize.problem import NormalEquations, Point, Problem, Quadratic, Triangular
 
@@ -17,6 +17,7 @@ from sysid_nn.optimize.problem import NormalEquations, Point, Problem, Quadratic
 _SMALL = 3e6
 
 
+@plain_options
 def least_squares(
     residual: Callable[[Array], Any],
     x0: Any,

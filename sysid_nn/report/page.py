@@ -13,7 +13,8 @@ import pandas as pd
 from sysid_nn import __version__
 from sysid_nn.data.experiments import Records, as_records
 from sysid_nn.data.record import Data
-from sysid_nn.files import FilePath, write_text
+from sysid_nn.errors import plain_options
+from sysid_nn.files import FilePath, write_file
 from sysid_nn.model import Model
 from sysid_nn.report import sections
 from sysid_nn.validation.compare import Models, compare, named_models
@@ -31,6 +32,7 @@ class Search(NamedTuple):
     code: str
 
 
+@plain_options
 def write_report(
     path: FilePath,
     data: Records,
@@ -77,7 +79,7 @@ def write_page(
         coverage=sections.coverage(models[leader], validation),
         search=search,
     )
-    write_text(path, page)
+    write_file(path, page)
 
 
 def _picture(draw: Callable[[], Figure]) -> str:

@@ -6,9 +6,11 @@ from collections.abc import Collection
 from itertools import compress
 from typing import Literal
 
+import numpy as np
+
 from sysid_nn.data.channels import quoted
 from sysid_nn.data.experiments import Experiments, Records, as_records, matched
-from sysid_nn.errors import DataError, SettingError, one_of, whole_number
+from sysid_nn.errors import DataError, SettingError, one_of, plain_options, whole_number
 from sysid_nn.search.board import Board
 from sysid_nn.search.candidates import EFFORTS, Plant, effort_for
 from sysid_nn.search.folds import folds_of, sample_of, set_aside
@@ -25,12 +27,13 @@ from sysid_nn.validation.compare import compare
 FAMILIES = (*NONLINEAR, "ensemble")
 
 
+@plain_options
 def identify(
     data: Records,
     validation: Records | None = None,
     effort: Literal["quick", "normal", "thorough"] = "normal",
     *,
-    families: Collection[str] = FAMILIES,
+    families: Collection[str] | None = None,
     feedthrough: bool | None = None,
     warmup: int | None = None,
     workers: int | None = None,
@@ -40,10 +43,10 @@ def identify(
 
     `validation` is only ever scored; without it, the last fifth of `data` is set aside for that.
     `families` lists what is tried beside the linear models, which always are: any of "nlarx",
-    "nlhw", "nlwh", "nlss" and "ensemble". With `feedthrough=False` no input acts within its own
-    sample, as a feedback loop may need. `warmup` is the number of samples that set each initial
-    state: 20, or fewer for a short record. `workers` is joblib's `n_jobs`, by default every core.
-    Ctrl-C ends the search with what it has found.
+    "nlhw", "nlwh", "nlss" and "ensemble", by default all. With `feedthrough=False` no input acts
+    within its own sample, as a feedback loop may need. `warmup` is the number of samples that set
+    each initial state: 20, or fewer for a short record. `workers` is joblib's `n_jobs`, by default
+    every core. Ctrl-C ends the search with what it has found.
 
     >>> from sysid_nn import datasets
     >>> study = identify(datasets.mr_damper()[:600], effort="quick", families=["nlarx"], workers=1)
@@ -52,7 +55,8 @@ def identify(
     """
     one_of("effort", effort, EFFORTS)
     one_of("feedthrough", feedthrough, (None, False))
-    wanted = [families] if isinstance(families, str) else list(families)
+    wanted = FAMILIES if families is None else families
+    wanted = list(wanted) if np.iterable(wanted) and not isinstance(wanted, str) else [wanted]
     for family in wanted:
         one_of("A family", family, (*FAMILIES, "linear"))
     records, notes = prepared(as_records(data))
@@ -81,7 +85,7 @@ def identify(
             None if first.inputs else 1, warmup, Experiments.of(sample).signature.y_scale.spread
         ),
         Probe.of(sample, whole_number("seed", seed)) if first.inputs else None,
-        -1 if workers is None else whole_number("workers", workers, 1),
+        _jobs(workers),
         brief=effort == "quick",
     )
     plant = Plant(
@@ -134,3 +138,10 @@ def identify(
         horizon=board.scoring.horizon,
         warmup=warmup,
     )
+
+
+def _jobs(workers: int | None) -> int:
+    """Return joblib's `n_jobs`, in which -1 is every core and -2 all but one."""
+    if isinstance(workers, int) and workers < 0:
+        return workers
+    return -1 if workers is None else whole_number("workers, unless negative,", workers, 1)

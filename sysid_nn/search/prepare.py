@@ -10,8 +10,8 @@ from sysid_nn.data.copies import copied_columns, copy_sentence
 from sysid_nn.data.experiments import Experiments, matched
 from sysid_nn.data.record import Data
 from sysid_nn.errors import DataError
+from sysid_nn.linear.delays import delayest
 from sysid_nn.linear.feedback import controlled_inputs
-from sysid_nn.linear.orders import delayest
 
 _FEWEST_SAMPLES = 40
 # Of an input's variance. The outputs also help to predict a smooth input that is read with noise.

@@ -8,7 +8,6 @@ import numpy as np
 
 from sysid_nn.arrays import Array
 from sysid_nn.data.record import Data
-from sysid_nn.linear.model import LinearModel
 from sysid_nn.model import Model
 from sysid_nn.progress import no_progress_bars
 from sysid_nn.search.folds import Fold
@@ -81,8 +80,7 @@ def run_trial(recipe: Recipe, fold: Fold, scoring: Scoring, probe: Probe | None)
 
 def growth(linear: Model, records: Sequence[Data]) -> float:
     """Return the logarithm of what a linear model's slowest mode grows by over a record."""
-    assert isinstance(linear, LinearModel)
-    radius = linear._realization(records[0].dt, False).radius
+    radius = linear._radius(records[0].dt)
     return float(max(map(len, records)) * np.log(radius + 1e-9))
 
 

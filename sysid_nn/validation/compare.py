@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from html import escape
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
@@ -15,7 +16,7 @@ from sysid_nn.data.experiments import Records, as_records, matched, unbroken
 from sysid_nn.data.faults import harmful_spikes
 from sysid_nn.data.naming import by_name
 from sysid_nn.data.record import Data
-from sysid_nn.errors import DataError, SettingError, whole_number
+from sysid_nn.errors import DataError, SettingError, plain_options, whole_number
 from sysid_nn.metrics import fit_percent, rmse
 from sysid_nn.model import Model
 
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
 
 Models: TypeAlias = Model | Sequence[Model] | Mapping[str, Model]
 
+# By how much rounding can move a double integrator's poles.
+_ROUNDING = 1e-6
+
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
@@ -31,7 +35,8 @@ class Comparison:
 
     `measured` and each of `responses` are (N, ny), experiments end to end, and `scored` marks the
     rows that count. `diverged` gives the sample at which a model blew up. For a k-step comparison,
-    `baseline` is the fit of repeating the output measured k samples before.
+    `baseline` is the fit of repeating the output measured k samples before. `cautions` say which
+    models are unstable, or were run beyond the range that they were fitted to.
     """
 
     fit: pd.DataFrame
@@ -45,6 +50,7 @@ class Comparison:
     channels: Channels
     method: str
     time_label: str
+    cautions: tuple[str, ...]
 
     @property
     def ranking(self) -> list[str]:
@@ -72,11 +78,12 @@ class Comparison:
         return pd.DataFrame(list(rows.values()), list(rows), self.fit.columns)
 
     def _notes(self) -> list[str]:
-        """Point out spikes that the best model does not have too."""
+        """Return the cautions, and point out spikes that the best model does not have too."""
         best = self.responses[self.ranking[0]]
         count = harmful_spikes(np.nan_to_num(best), self.measured)[self.scored].sum()
         remedy = "If they are faults, use data.despike(), or --despike in a command."
-        return [f"{count} spike(s) in the outputs lower the fits. {remedy}"] if count else []
+        spikes = [f"{count} spike(s) in the outputs lower the fits. {remedy}"] if count else []
+        return [*self.cautions, *spikes]
 
     def _fits(self, name: str) -> Array:
         return np.asarray(self.fit.loc[name])
@@ -90,10 +97,11 @@ class Comparison:
         return "\n".join([self.method, self.table().to_string(), *self._notes()])
 
     def _repr_html_(self) -> str:
-        notes = "".join(f"<p>{note}</p>" for note in self._notes())
+        notes = "".join(f"<p>{escape(note)}</p>" for note in self._notes())
         return f"<p>{self.method}</p>{self.table().to_html()}{notes}"
 
 
+@plain_options
 def compare(
     data: Records, models: Models, horizon: int | None = None, warmup: int | None = None
 ) -> Comparison:
@@ -158,6 +166,7 @@ def compare(
         baseline=baseline,
         channels=channels,
         time_label=first.time_label,
+        cautions=tuple(_cautions(named, records)),
         method=_method(int(scored.sum()), len(records), horizon, warmup),
     )
 
@@ -170,6 +179,17 @@ def named_models(models: Models) -> dict[str, Model]:
         "Give a model, a list of models or a dict of them, after the data. A python-control "
         "system needs sn.from_control first.",
     )
+
+
+def _cautions(models: Mapping[str, Model], records: list[Data]) -> Iterator[str]:
+    for name, model in models.items():
+        if guessing := model._guessing_on(records):
+            yield f"{name}: {guessing}"
+        if (radius := model._radius(records[0].dt)) > 1 + _ROUNDING:
+            yield (
+                f"{name} is unstable at its operating point: a deviation doubles every "
+                f"{np.log(2) / np.log(radius):.3g} samples, which a fitted initial state can hide."
+            )
 
 
 def _respond(

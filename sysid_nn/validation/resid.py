@@ -6,26 +6,26 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from scipy.fft import next_fast_len
-from scipy.linalg import toeplitz
 
 from sysid_nn.arrays import Array
-from sysid_nn.data.covariances import autoregression, joined, lagged_products
+from sysid_nn.data.covariances import joined
 from sysid_nn.data.experiments import Records, as_records
+from sysid_nn.data.record import Data
 from sysid_nn.data.significance import chance_of_squares, deviations, risk_of
-from sysid_nn.errors import DataError, SettingError, whole_number
+from sysid_nn.errors import DataError, SettingError, plain_options, whole_number
 from sysid_nn.model import Model
 from sysid_nn.threads import single_threaded_blas
+from sysid_nn.validation.error_tests import EXACT, ErrorTests, Source, curves_of
 from sysid_nn.validation.errors import memory, trained_errors, without_aftermath
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# In units of the output's spread: errors below it are those of arithmetic, not of the model.
-_EXACT = 1e-6
 _MOST_LAGS = 1000
-# Samples over which the errors may be correlated.
-_LONGEST_COLOUR = 30_000
+# Of the errors' variance: tests that would miss an input which explained this much show nothing.
+_GROSS = 0.5
+# Of the output's variance.
+_SMALL = 0.04
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +34,8 @@ class ResidualTests:
 
     `autocorrelation` is (2L + 1, ny). `cross_correlation` is (2L + 1, ny, nu), of e(t) with
     u(t - lag). `residuals` is (N, ny), experiments end to end. `findings` are sentences. The tests
-    share `1 - confidence` equally, and `tests` shows the p-value that each "fails below".
+    share `1 - confidence` equally, and `tests` shows the p-value that each "fails below". They
+    are `conclusive` if one fails, or if the record is long enough for them to find a gross misfit.
     """
 
     name: str
@@ -50,6 +51,7 @@ class ResidualTests:
     cross_correlation_band: Array
     tests: pd.DataFrame
     findings: list[str]
+    conclusive: bool
 
     @property
     def passed(self) -> bool:
@@ -60,6 +62,7 @@ class ResidualTests:
     def verdict(self) -> str:
         """The outcome, and what to try, in words."""
         outcome = "passes" if self.passed else "fails"
+        outcome = outcome if self.conclusive else "cannot be judged by"
         level = f"{100 * self.confidence:g}% confidence"
         return "\n".join([f"{self.name} {outcome} the residual tests at {level}.", *self.findings])
 
@@ -85,14 +88,16 @@ class ResidualTests:
 
 
 @single_threaded_blas()
+@plain_options
 def resid(
     data: Records, model: Model, *, lags: int = 25, confidence: float = 0.99
 ) -> ResidualTests:
-    """Test whether a model's errors are white, and independent of each input's last `lags` values.
+    """Test whether a model's errors are white, unbiased, and independent of the last `lags` inputs.
 
-    The errors are those that the model was trained on; whiteness is not asked of simulation
-    errors. Each test is joint over its lags, and allows for coloured signals and for the
-    parameters' own estimation error, so it serves on estimation and validation data alike.
+    Dependence is looked for along straight lines and along curves. The errors are those that the
+    model was trained on; whiteness is not asked of simulation errors. Each test is joint over its
+    lags, and allows for coloured signals and for the parameters' own estimation error, so it serves
+    on estimation and validation data alike.
 
     >>> from sysid_nn import arx, datasets
     >>> est, val = datasets.mr_damper().split(2000)
@@ -106,110 +111,156 @@ def resid(
         raise SettingError(f"lags is {lags}, but the limit is {_MOST_LAGS}. Lower it.")
     # A few spikes would swamp the errors, and let any model pass.
     despiked = [record.despike() for record in records]
-    inputs, errors, diverged = trained_errors(despiked, model)
-    if diverged:
-        raise DataError(
-            f"{model.name} diverges on this data, so it has no residuals to test. If the plant is "
-            "unstable, fit a model that predicts, such as arx or armax."
-        )
-    residuals = np.concatenate(errors) * model.signature.y_scale.spread
-    reach, ny, nu = memory(model, records[0].dt), len(model.outputs), len(model.inputs)
-    errors = [without_aftermath(table, reach) for table in errors if len(table)]
-    counts = sum((np.sum(~np.isnan(table), axis=0) for table in errors), np.zeros(ny, int))
-    if counts.min() < 8:
-        raise DataError(f"{counts.min()} residual(s) are too few to test. Use a longer record.")
-    lags = min(lags, int(counts.min()) // 4)
-    e, u = joined(errors, lags), joined([table for table in inputs if len(table)], lags)
-    bias, noise = np.nanmean(e, axis=0), np.nanstd(e, axis=0)
-    both = np.hstack([(e - bias) * (noise > _EXACT), u - np.nanmean(u, axis=0)])
-    # A constant input leaves only the rounding of its mean.
-    both = np.nan_to_num(both * (np.nanstd(both, axis=0) > 1e-12))
-    products = lagged_products(both, lags)
-    sizes = np.sqrt(np.diag(products[0])) + 1e-150
-    products, both = products / np.outer(sizes, sizes), both / sizes
-    doubt = np.ones(lags + 1)
-    if (training := model.training) is not None:
-        doubt[: -(-training.parameters // ny)] += counts.max() / training.samples
-    two_sided = np.concatenate([products[:0:-1].swapaxes(1, 2), products])
-    size = next_fast_len(len(e) + min(len(e), _LONGEST_COLOUR), real=True)
-    spectra = np.square(np.abs(np.fft.rfft(both[:, ny:], size, axis=0)))
-    band, rows, findings = np.zeros((ny, nu)), [], []
-    claims_white = reach > 0 and not (training and "instrument" in training.method)
-    risk /= max(ny * (nu + claims_white), 1)
-    for i, output in enumerate(model.outputs):
-        chance = _whiteness(both[:, i], products[1:, i, i], doubt[:-1])
-        result = "not claimed" if not claims_white else "fails" if chance < risk else "passes"
-        rows.append((output, "whiteness", chance, risk, result))
-        if result == "fails":
-            findings.append(
-                f"The errors of '{output}' are not white, so they could be predicted better: raise "
-                "the orders, or use a richer noise model."
-            )
-        white, left = autoregression(products[:, i, i], int(counts[i]))
-        colour = left / counts[i] / np.square(np.abs(np.fft.rfft(white, size)))
-        for j, source in enumerate(model.inputs):
-            expected = np.fft.irfft(colour * spectra[:, j], size)[: lags + 1]
-            band[i, j] = np.sqrt(max(expected[0], 0.0))
-            own, cross = products[:, ny + j, ny + j], two_sided[:, i, ny + j]
-            ahead = _independence(cross[:lags], own, expected, doubt) < risk
-            # A controller makes u(t) depend on e(t), which is no fault of a predictor.
-            chance = _independence(cross[lags + (ahead and reach > 0) :], own, expected, doubt)
-            result = "fails" if chance < risk else "passes"
-            rows.append((output, f"independence of {source}", chance, risk, result))
-            if chance < risk:
-                findings.append(
-                    f"The errors of '{output}' follow the input '{source}', most at lag "
-                    f"{np.argmax(np.abs(cross[lags:]))}: check its delay, or raise the orders."
-                )
-            elif ahead:
-                findings.append(
-                    f"The input '{source}' follows earlier errors of '{output}'. That suggests "
-                    "feedback, or else a direct term (nk = 0) that the model lacks."
-                )
-        if abs(bias[i]) > max(noise[i], _EXACT):
-            offset = bias[i] * model.signature.y_scale.spread[i]
-            findings.append(f"'{output}' lies {offset:+.3g} from the model; the tests ignore that.")
-    if not claims_white:
+    run = _Run(despiked, model, lags, risk)
+    outcomes = [_Output(run, output) for output in range(len(model.outputs))]
+    findings = [finding for own in outcomes for finding in own.findings]
+    if not run.claims_white:
         findings.append("The model was not fitted to predict, so its errors need not be white.")
     if despiked != records:
         findings.append("The outputs have spikes, which were left out.")
+    counts, z = np.array([own.tests.count for own in outcomes]), deviations(confidence)
+    own_lags = np.abs(np.arange(-run.lags, run.lags + 1))
+    cross = np.reshape([own.cross for own in outcomes], (len(counts), -1, len(own_lags)))
+    rows = [row for own in outcomes for row in own.rows]
     return ResidualTests(
         name=model.name,
-        method=f"{'One-step prediction' if reach else 'Simulation'} errors on {counts.max()} "
-        f"samples, to lag {lags}; the bands hold for each lag alone",
+        method=f"{'One-step prediction' if run.reach else 'Simulation'} errors on {counts.max()} "
+        f"samples, to lag {run.lags}; the bands hold for each lag alone",
         inputs=model.inputs,
         outputs=model.outputs,
         confidence=confidence,
-        residuals=residuals,
-        lags=np.arange(-lags, lags + 1),
-        autocorrelation=np.einsum("kii->ki", two_sided[:, :ny, :ny]),
-        autocorrelation_band=deviations(confidence) / np.sqrt(counts),
-        cross_correlation=two_sided[:, :ny, ny:],
-        cross_correlation_band=deviations(confidence) * band,
+        residuals=run.residuals,
+        lags=np.arange(-run.lags, run.lags + 1),
+        autocorrelation=np.transpose([own.tests.correlation[own_lags] for own in outcomes]),
+        autocorrelation_band=z / np.sqrt(counts),
+        cross_correlation=cross.transpose(2, 0, 1),
+        cross_correlation_band=z * np.array([own.spreads for own in outcomes]),
         tests=pd.DataFrame(rows, columns=["output", "test", "p", "fails below", "result"]),
         findings=findings,
+        conclusive=any(own.fails for own in outcomes) or all(own.has_power for own in outcomes),
     )
 
 
-def _whiteness(errors: Array, correlations: Array, doubt: Array) -> float:
-    """Return the p-value of Box and Pierce's sum, each lag scaled by its own products' spread.
+class _Run:
+    """A model's scaled errors on some records, end to end, and the signals to test them against."""
 
-    That scale allows for gaps, outliers and noise whose size varies.
-    """
-    variances = lagged_products(np.square(errors)[:, None], len(correlations))[1:, 0, 0]
-    usable = variances > 1e-9 * variances.max()
-    total = np.sum(correlations[usable] ** 2 / variances[usable])
-    return chance_of_squares(total, doubt[: usable.sum()])
+    def __init__(self, records: list[Data], model: Model, lags: int, risk: float) -> None:
+        inputs, errors, diverged = trained_errors(records, model)
+        if diverged:
+            raise DataError(
+                f"{model.name} diverges on this data, so it has no residuals to test. If the plant "
+                "is unstable, fit a model that predicts, such as arx or armax."
+            )
+        self.model, self.reach = model, memory(model, records[0].dt)
+        self.residuals = np.concatenate(errors) * model.signature.y_scale.spread
+        errors = [without_aftermath(table, self.reach) for table in errors if len(table)]
+        count = int(np.sum(~np.isnan(np.concatenate([self.residuals[:0], *errors])), axis=0).min())
+        if count < 8:
+            raise DataError(f"{count} residual(s) are too few to test. Use a longer record.")
+        self.has_all_lags = 4 * lags <= count
+        self.lags = lags = min(lags, count // 4)
+        self.errors, u = joined(errors, lags), joined([u for u in inputs if len(u)], lags)
+        self.measured = joined([model.signature.scaled(r)[1] for r in records if len(r)], lags)
+        self.inputs = [Source.of(column, lags) for column in u.T]
+        self.curves = [list(curves_of(column, lags)) for column in u.T]
+        training = model.training
+        self.claims_white = self.reach > 0 and not (training and "instrument" in training.method)
+        self.risk = risk / (len(model.outputs) * (len(model.inputs) + self.claims_white + 3))
 
 
-def _independence(cross: Array, own: Array, expected: Array, doubt: Array) -> float:
-    """Return the p-value of the share of the errors that these lags of an input explain.
+class _Output:
+    """The tests of one output: their `rows` of the table, and their `findings`."""
 
-    `own` is the input's autocorrelation, and `expected` the covariance of `cross` by chance.
-    Estimation error adds to at most one direction for each parameter: `doubt` takes the worst.
-    """
-    strengths, axes = np.linalg.eigh(toeplitz(own[: len(cross)]))
-    excited = strengths > max(1e-9 * strengths.max(), 1e-100)
-    basis = axes[:, excited] / np.sqrt(strengths[excited])
-    weights = np.linalg.eigvalsh(basis.T @ toeplitz(expected[: len(cross)]) @ basis)[::-1]
-    return chance_of_squares(np.sum(np.square(cross @ basis)), weights * doubt[: len(weights)])
+    def __init__(self, run: _Run, output: int) -> None:
+        model, errors, training = run.model, run.errors[:, output], run.model.training
+        size = -(-training.parameters // len(model.outputs)) if training else 0
+        self.tests = ErrorTests(errors, run.lags, size, training.samples if training else np.inf)
+        self._run, self._name = run, model.outputs[output]
+        self.rows: list[tuple[str, str, float, float, str]] = []
+        self.findings: list[str] = []
+        self.cross = [self.tests.cross(source) for source in run.inputs]
+        self.spreads = [np.sqrt(abs(self.tests.by_chance(source)[0])) for source in run.inputs]
+        # Without an input that moves, only whiteness can show anything.
+        whiteness = chance_of_squares(_GROSS * self.tests.count, np.ones(run.lags))
+        self.has_power = run.claims_white and not run.inputs and whiteness < run.risk
+        self._add(
+            "whiteness",
+            self.tests.whiteness(),
+            "are not white, so they could be predicted better: raise the orders, or use a richer "
+            "noise model",
+            claimed=run.claims_white,
+        )
+        first_lags = [self._test_input(j) for j in range(len(run.inputs))]
+        measured = np.where(np.isnan(errors), np.nan, run.measured[:, output])
+        self._test_curves(first_lags, measured - errors)
+        self._test_level(float(np.nanvar(measured)), model.signature.y_scale.spread[output])
+        # Over all the lags asked for, errors this small leave no room for a gross misfit.
+        small = _SMALL * np.nanvar(measured) if run.has_all_lags else EXACT**2
+        self.has_power |= bool(np.nanmean(errors**2) <= small)
+        if not (self.has_power or self.fails):
+            self.findings.append(
+                f"The record is too short, for errors as slow as those of '{self._name}', to show "
+                "even a gross misfit. Use a longer record, with livelier inputs."
+            )
+
+    @property
+    def fails(self) -> bool:
+        return any(row[-1] == "fails" for row in self.rows)
+
+    def _add(self, test: str, chance: float, finding: str, claimed: bool = True) -> None:
+        result = "not claimed" if not claimed else "fails" if chance < self._run.risk else "passes"
+        self.rows.append((self._name, test, chance, self._run.risk, result))
+        self.findings += [f"The errors of '{self._name}' {finding}."] * (result == "fails")
+
+    def _test_input(self, j: int) -> int:
+        """Test for linear dependence, and return the first lag that counts."""
+        run, source, cross = self._run, self._run.inputs[j], self.cross[j]
+        ahead = chance_of_squares(*self.tests.explained(source, cross[: run.lags])) < run.risk
+        # A controller makes u(t) depend on e(t), which is no fault of a predictor.
+        first, name = int(ahead and run.reach > 0), run.model.inputs[j]
+        share, weights = self.tests.explained(source, cross[run.lags + first :])
+        self.has_power |= chance_of_squares(_GROSS, weights) < run.risk
+        self._add(
+            f"independence of {name}",
+            chance := chance_of_squares(share, weights),
+            f"follow the input '{name}', most at lag {np.argmax(np.abs(cross[run.lags :]))}: check "
+            "its delay, or raise the orders",
+        )
+        if ahead and chance >= run.risk:
+            self.findings.append(
+                f"The input '{name}' follows earlier errors of '{self._name}'. That suggests "
+                "feedback, or else a direct term (nk = 0) that the model lacks."
+            )
+        return first
+
+    def _test_curves(self, first_lags: list[int], modelled: Array) -> None:
+        """Test curves of each input, and of the model's output, which joins the inputs' pasts."""
+        run, tests = self._run, self.tests
+        names = [*(f"the input '{name}'" for name in run.model.inputs), "the modelled output"]
+        groups = zip(
+            names, [*run.curves, curves_of(modelled, run.lags)], [*first_lags, 0], strict=True
+        )
+        chances = []
+        for name, curves, first in groups:
+            for curve in curves:
+                explained = tests.explained(curve, tests.cross(curve)[run.lags + first :])
+                chances.append((chance_of_squares(*explained), name))
+        least, name = min(chances, default=(1.0, ""))
+        self._add(
+            "no nonlinear dependence",
+            min(least * max(len(chances), 1), 1.0),
+            f"depend nonlinearly on {name}: try a nonlinear model, or a larger one",
+        )
+
+    def _test_level(self, variance: float, unit: float) -> None:
+        self._add(
+            "zero mean",
+            self.tests.zero_mean(),
+            f"have a mean of {self.tests.mean * unit:+.3g}: the sensor or the plant has shifted, "
+            "or the model's gain is wrong",
+        )
+        self._add(
+            "smaller than the output",
+            self.tests.size(variance),
+            "are larger than the output's own variation, so its mean would be a better model",
+        )

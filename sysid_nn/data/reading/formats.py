@@ -155,7 +155,10 @@ def _matlab(content: bytes, path: Path, _: Options) -> list[Table]:
             # SciPy leaves the contents of tables and other newer objects in this variable.
             if (tables := matlab_tables(variables)) or "__function_workspace__" not in variables:
                 return tables
-        return matlab_tables(_optional("matio", "mat73").load_from_mat(path))
+        # Importing mat-io sets this option for good; leaving the context puts the user's back.
+        with pd.option_context("future.infer_string", True):
+            variables = _optional("matio", "mat73").load_from_mat(path)
+        return matlab_tables(variables)
 
 
 def _parquet(content: bytes, path: Path, _: Options) -> list[Table]:
