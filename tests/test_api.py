@@ -45,7 +45,9 @@ def test_nets_estimators_share_their_training_options():
 
 @pytest.mark.parametrize("name", sn.__all__)
 def test_every_public_name_is_documented(name):
-    assert inspect.getdoc(getattr(sn, name))
+    # A dataclass without a docstring is given its signature as one, and a subclass inherits none.
+    doc = getattr(sn, name).__doc__
+    assert doc and not doc.startswith(f"{name}(")
 
 
 @pytest.mark.parametrize("name", [name for name, orders in ORDERS.items() if len(orders) > 1])

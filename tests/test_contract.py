@@ -8,7 +8,7 @@ import control
 import numpy as np
 import plants
 import pytest
-from families import FAMILIES, FIXTURES, fitted, probe
+from families import FAMILIES, FIXTURES, fitted
 from numpy.testing import assert_allclose, assert_array_equal
 
 import sysid_nn as sn
@@ -61,8 +61,9 @@ def test_prediction_is_causal(model, horizon):
 
 
 def test_a_long_horizon_is_simulation(model):
-    free = model.simulate(DATA, warmup=10)
-    assert_array_equal(model.predict(DATA, len(DATA), warmup=10), free)
+    assert_array_equal(model.predict(DATA, len(DATA), warmup=10), model.simulate(DATA, warmup=10))
+    # This one runs the predictor, which has forgotten its measurements by then.
+    assert_allclose(model.predict(DATA, 150, warmup=0), model.simulate(DATA, warmup=0), rtol=1e-6)
 
 
 def test_without_outputs_it_starts_at_rest(model):
@@ -178,13 +179,6 @@ def test_survives_saving_and_pickling(model, tmp_path):
         assert_array_equal(again.simulate(DATA), model.simulate(DATA))
         assert_array_equal(again.predict(DATA, 2), model.predict(DATA, 2))
         assert str(again) == str(model)
-
-
-def test_its_saved_fixture_still_opens(family):
-    model = sn.load(FIXTURES / f"{family}.json")
-    assert_allclose(
-        model.simulate(probe(), warmup=0), np.loadtxt(FIXTURES / f"{family}.txt"), rtol=1e-9
-    )
 
 
 def test_every_fixture_opens_in_a_new_process():

@@ -22,6 +22,16 @@ def test_snippets(page, tmp_path, monkeypatch):
     exec("\n".join(BLOCK.findall(page.read_text("utf-8"))), {"__name__": "snippet"})
 
 
+@pytest.mark.parametrize(
+    "program",
+    sorted(ROOT.glob("tests/released/*/*.txt")),
+    ids=lambda path: f"{path.parent.name}-{path.stem}",
+)
+def test_a_released_manuals_snippets_keep_running(program, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(program.read_text("utf-8"), {"__name__": "snippet"})
+
+
 def test_the_reference_lists_every_public_name():
     listed = re.findall(
         r"^::: sysid_nn\.(\w+)$", (ROOT / "docs" / "api.md").read_text("utf-8"), re.MULTILINE

@@ -39,6 +39,15 @@ def test_a_nonlinear_plant_gets_a_nonlinear_model_and_keeps_a_linear_one():
     assert study.table["outcome"].eq("best").sum() == 1
 
 
+def test_the_default_search_beats_the_linear_models_and_no_candidate_fails():
+    study = sn.identify(EST[:400], VAL, workers=1)
+    fits = study.comparison.fit["force"]
+    assert fits[study.best.name] > max(85, fits[study.linear.name])
+    for table in (study.table, damper_study().table):
+        assert not [outcome for outcome in table["outcome"] if outcome.startswith("failed")]
+    assert {"nlarx", "nlhw", "nlwh", "nlss"} <= {name.split("(")[0] for name in study.table.index}
+
+
 def test_the_code_rebuilds_the_winner():
     namespace = {"data": EST}
     exec(damper_study().code, namespace)

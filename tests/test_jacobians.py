@@ -1,5 +1,7 @@
 """Every Jacobian against central differences, and the normal equations against dense algebra."""
 
+from dataclasses import replace
+
 import numpy as np
 import plants
 import pytest
@@ -8,27 +10,32 @@ from numpy.testing import assert_allclose
 
 from sysid_nn.engine.dynamics import Run
 from sysid_nn.engine.error import OutputError
+from sysid_nn.linear.forms import Coefficients, Process
 from sysid_nn.linear.innovations import Innovations, table_of
+from sysid_nn.linear.path_dynamics import PathDynamics
 from sysid_nn.linear.predictor import Predictor
 from sysid_nn.linear.realization import Realization
+from sysid_nn.linear.unstable_paths import ObservedPaths
 
 RNG = np.random.default_rng(0)
 # Longer than a block of rows, so that the hand-over between blocks is checked.
 U = RNG.normal(size=(2500, 2))
 
 
-def check(dynamics, parameters, state, u):
+def check(dynamics, parameters, state, u, tolerance=1e-6):
     def outputs(x):
         return dynamics.trace(x[: len(parameters)], x[len(parameters) :], u).outputs.ravel()
 
     blocks = dynamics.trace(parameters, state, u).jacobian(len(state), True)
     expected = plants.central_differences(outputs, np.concatenate([parameters, state]))
-    assert_allclose(np.concatenate(list(blocks)), expected, atol=1e-6 * np.abs(expected).max())
+    assert_allclose(np.concatenate(list(blocks)), expected, atol=tolerance * np.abs(expected).max())
 
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES if "ensemble" not in name])
 def test_each_family(family):
+    """A linear model runs without parameters; the forms that it is fitted in are tested below."""
     system = fitted(family)._system(0.5)
+    assert bool(len(system.parameters)) != hasattr(fitted(family), "covariance")
     state = system.rest + 0.1 * np.random.default_rng(0).normal(size=len(system.rest))
     check(system.dynamics, system.parameters, state, 0.5 * U)
 
@@ -52,6 +59,30 @@ def test_the_state_space_predictor(predicts):
     model = Realization(a, b, c, d, k if predicts else None)
     dynamics = Innovations(model, table_of(model) != 0)
     check(dynamics, dynamics.pack(model), np.ones(3), np.hstack([U, U[::-1]]) if predicts else U)
+
+
+@pytest.mark.parametrize("start", [{}, {"stepped": True}, {"at_rest": False, "skipped": 2}])
+@pytest.mark.parametrize(
+    ("form", "values"),
+    [
+        (Process("P2DUZ"), [1.5, 2.0, 0.4, -1.0, 0.8]),
+        (Process("P1DI"), [0.1, 3.0, 0.3]),
+        (Coefficients(2, 1), [1.0, 0.5, 0.9, 0.4, 1.2]),
+    ],
+)
+def test_continuous_paths(form, values, start):
+    values = np.outer([1, 1.1], values)
+    dynamics = PathDynamics(form, values - 1, values + 1, 0.5, True, **start)
+    # An integrator has no rest at another level.
+    dynamics = replace(dynamics, stepped=dynamics.stepped and not form.integrates)
+    state = np.linspace(0.1, 0.5, dynamics.n_free_states)
+    check(dynamics, dynamics.pack(values, 0.2, 0.1), state, U[:300], 1e-5)
+
+
+def test_unstable_paths_through_their_observer():
+    values = np.array([[1.0, 0.9, -0.4, 0.7]])
+    dynamics = ObservedPaths(Coefficients(2, 0), values - 1, values + 1, 0.5, True, at_rest=False)
+    check(dynamics, dynamics.pack(values, 0.2, 0.1), np.array([0.3, -0.2]), U[:300], 1e-5)
 
 
 def test_eliminating_the_initial_states_gives_the_dense_step():

@@ -1,13 +1,23 @@
-"""Writes the saved models that are missing. Never rewrite one: they prove that old files open."""
+"""Writes the saved models that are missing, and what they give. Never rewrite one of either."""
 
-import numpy as np
-from families import FAMILIES, FIXTURES, fitted, probe
+import json
+
+import families
+import saved_models
+from families import FIXTURES
+from saved_models import GIVES, OTHERS, behaviour
 
 import sysid_nn as sn
 
 if __name__ == "__main__":
-    FIXTURES.mkdir(exist_ok=True)
-    for name in FAMILIES:
-        if not (path := FIXTURES / f"{name}.json").exists():
-            sn.save(fitted(name), path)
-            np.savetxt(path.with_suffix(".txt"), fitted(name).simulate(probe(), warmup=0))
+    for folder, source, names in (
+        (FIXTURES, families, families.FAMILIES),
+        (OTHERS, saved_models, saved_models.MAKERS),
+    ):
+        for name in names:
+            if not (path := folder / f"{name}.json").exists():
+                sn.save(source.fitted(name), path)
+            if not (gives := GIVES / path.name).exists():
+                entries = behaviour(sn.load(path)).items()
+                lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in entries)
+                gives.write_text("{\n" + ",\n".join(lines) + "\n}\n", "utf-8")

@@ -3,6 +3,7 @@ import sysid_nn as sn
 QUICK = {"penalty": 0.1, "max_iterations": 25}
 
 FAMILIES = {
+    "narx-default": lambda data: sn.nlarx(data, 1, 1, 1, net=sn.SigmoidNet(3)),
     "narx-sigmoid": lambda data: sn.nlarx(data, 1, 2, 1, net=sn.SigmoidNet(4), **QUICK),
     "narx-prediction": lambda data: sn.nlarx(
         data, 1, 2, 0, net=sn.SigmoidNet(4, "logistic"), focus="prediction", **QUICK
