@@ -18,7 +18,7 @@ from sysid_nn.errors import (
     plain_options,
     whole_number,
 )
-from sysid_nn.immutable import Immutable
+from sysid_nn.immutable import Immutable, stored_as
 from sysid_nn.operating_point import inputs_for, levels_of
 from sysid_nn.threads import single_threaded_blas
 from sysid_nn.training import Training
@@ -48,7 +48,7 @@ class Model(Immutable, kw_only=True):
     can make use of measured outputs.
     """
 
-    signature: Signature
+    signature: Signature = stored_as("signals")
     training: Training | None = None
     # Whether its form says nothing about the plant beyond the range that it was fitted to.
     _guesses: ClassVar[bool] = True

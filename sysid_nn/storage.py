@@ -1,9 +1,7 @@
 """`save` and `load`: models as versioned JSON. docs/model-file.md describes the format."""
 
-import hashlib
 import json
 import math
-import re
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +11,11 @@ import sysid_nn
 from sysid_nn.errors import ModelFileError
 from sysid_nn.files import FilePath, write_file
 from sysid_nn.immutable import Immutable
+from sysid_nn.migration import digest, from_version_1, is_whole_in_version_1
 
 FORMAT = "sysid-nn model"
 VERSION = 2
-# The fields of version 1 that hold whole numbers, other than in an array of floats.
-_COUNTS_IN_VERSION_1 = {
-    *("columns", "degree", "inducing", "iterations", "knots", "layers", "n_inputs", "n_outputs"),
-    *("n_poles", "n_zeros", "nk", "outliers", "parameters", "samples", "selected", "shape"),
-    *("terms", "trim", "units", "values"),
-}
+_ARRAYS = {"floats": "float64", "integers": "int64", "flags": "bool"}
 
 
 def save(model: Immutable, path: FilePath) -> None:
@@ -52,12 +46,10 @@ def load(path: FilePath) -> Any:
     if version not in (1, VERSION):
         raise _damaged(path, f"its format version is {version!r}")
     body, checksum = document.get("model"), document.get("checksum")
-    if not (
-        _is_whole_in_version_1(body, checksum) if version == 1 else checksum == _checksum(body)
-    ):
+    if not (is_whole_in_version_1(body, checksum) if version == 1 else checksum == _checksum(body)):
         raise _damaged(path, "its contents do not match its checksum")
     try:
-        return _decode(document["model"])
+        return _decode(from_version_1(body) if version == 1 else body)
     except ModelFileError:
         raise
     except (KeyError, TypeError, ValueError) as error:
@@ -70,46 +62,30 @@ def _damaged(path: FilePath, fact: str) -> ModelFileError:
 
 def _checksum(body: Any) -> str:
     """Return the digest with every number as a float: JSON's writers spell those as they like."""
-    plain = json.loads(json.dumps(body), parse_int=_as_float, parse_float=_as_float)
-    return _digest(plain)
 
+    def as_float(text: str) -> float:
+        return float(text) + 0.0
 
-def _as_float(text: str) -> float:
-    return float(text) + 0.0
-
-
-def _digest(body: Any) -> str:
-    return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
-
-
-def _is_whole_in_version_1(body: Any, checksum: object) -> bool:
-    """Check a digest of the numbers as Python spelled them, also after 1.0 has become 1."""
-
-    def respelled(value: Any, is_count: bool) -> Any:
-        if isinstance(value, dict):
-            counts = () if value.get("kind") == "float64" else _COUNTS_IN_VERSION_1
-            return {k: respelled(v, k in counts or k == "shape") for k, v in value.items()}
-        if isinstance(value, list):
-            return [respelled(item, is_count) for item in value]
-        return float(value) if type(value) is int and not is_count else value
-
-    # The covariance between outputs held some -0.0, whose signs such a rewrite loses for good.
-    signs_lost = re.search(r'"covariance": {[^}]*, 0[,\]]', json.dumps(body))
-    return checksum in (_digest(body), _digest(respelled(body, False))) or bool(signs_lost)
+    return digest(json.loads(json.dumps(body), parse_int=as_float, parse_float=as_float))
 
 
 def _encode(value: Any) -> Any:
-    if isinstance(value, Immutable):
-        return {"kind": value.kind(), **{k: _encode(v) for k, v in value.fields().items()}}
-    if isinstance(value, np.ndarray):
+    if isinstance(value, Immutable) and (name := value.stored_type):
+        entries = {key: _encode(entry) for key, entry in value._to_stored().items()}
+        # A user's settings may have any name, also "type".
+        return {"type": name, **({"settings": entries} if name.startswith("user:") else entries)}
+    if isinstance(value, dict) and "type" not in value and all(isinstance(k, str) for k in value):
+        return {key: _encode(entry) for key, entry in value.items()}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "fiub":
+        name = {"f": "floats", "b": "flags"}.get(value.dtype.kind, "integers")
         values = [_number(item) for item in value.ravel().tolist()]
-        return {"kind": value.dtype.name, "shape": list(value.shape), "values": values}
+        return {"type": name, "shape": list(value.shape), "values": values}
     if isinstance(value, np.generic):
         return _encode(value.item())
     if isinstance(value, tuple | list):
         return [_encode(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
-        return {"kind": "float", "value": _number(value)}
+        return {"type": "float", "value": _number(value)}
     if value is None or isinstance(value, str | int | float):
         return value
     raise ModelFileError(
@@ -127,24 +103,24 @@ def _decode(value: Any) -> Any:
         return tuple(map(_decode, value))
     if not isinstance(value, dict):
         return value
-    kind = value["kind"]
-    if kind == "float":
+    name = value.get("type")
+    if name == "float":
         return float(value["value"])
-    if kind in ("float64", "int64", "bool"):
-        return np.array(value["values"], dtype=kind).reshape(value["shape"])
-    return _class_named(kind)(**{k: _decode(v) for k, v in value.items() if k != "kind"})
+    if name in _ARRAYS:
+        return np.array(value["values"], dtype=_ARRAYS[name]).reshape(value["shape"])
+    is_users = str(name).startswith("user:")
+    entries = value["settings"] if is_users else {k: v for k, v in value.items() if k != "type"}
+    entries = {key: _decode(entry) for key, entry in entries.items()}
+    return entries if name is None else _class_of(name)._from_stored(entries)
 
 
-def _class_named(kind: str) -> type[Immutable]:
-    # Classes register as they are imported, and the package imports lazily.
-    for name in (kind, *sysid_nn.__all__):
-        if kind in Immutable.kinds:
-            break
-        if name in sysid_nn.__all__:
-            getattr(sysid_nn, name)
-    if kind not in Immutable.kinds:
-        raise ModelFileError(
-            f"The model uses a '{kind.removeprefix('user:')}', which is not defined here. If it "
-            "is your own class, define or import it before loading; otherwise upgrade sysid-nn."
-        )
-    return Immutable.kinds[kind]
+def _class_of(name: str) -> type[Immutable]:
+    # Classes register as they are imported. The package imports lazily, the lightest first here.
+    for public in ("PolynomialModel", "StateSpaceModel", "NarxModel", *sysid_nn.__all__):
+        if name in Immutable.stored_types:
+            return Immutable.stored_types[name]
+        getattr(sysid_nn, public)
+    raise ModelFileError(
+        f"The model uses a '{name.removeprefix('user:')}', which is not defined here. If it is "
+        "your own class, define or import it before loading; otherwise upgrade sysid-nn."
+    )

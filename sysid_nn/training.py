@@ -21,7 +21,7 @@ _SCORED_BY = {
 }
 
 
-class Training(Immutable, kw_only=True):
+class Training(Immutable, kw_only=True, stored_type="training"):
     """How estimation went. `fit` and `rmse` are per output, for the error named by `focus`.
 
     `curve` has a row an iteration: the training error and the held-out or test error (or NaN),

@@ -9,6 +9,8 @@ from numpy.testing import assert_allclose
 from saved_models import GIVES, MAKERS, behaviour
 
 import sysid_nn as sn
+from sysid_nn.immutable import Immutable
+from sysid_nn.migration import from_version_1
 
 PATHS = sorted(set(FIXTURES.rglob("*.json")) - set(GIVES.iterdir()))
 
@@ -33,3 +35,39 @@ def test_it_gives_what_it_gave_also_when_saved_again(path, tmp_path):
 
 def test_every_kind_of_model_has_a_fixture():
     assert {path.stem for path in PATHS} == {*FAMILIES, *MAKERS}
+
+
+def objects_in(value):
+    """Yield every dictionary with a type in a file's JSON."""
+    if isinstance(value, dict) and "type" in value:
+        yield value
+    for entry in value.values() if isinstance(value, dict) else value * isinstance(value, list):
+        yield from objects_in(entry) if isinstance(entry, dict | list) else ()
+
+
+def written(path, tmp_path):
+    sn.save(sn.load(path), tmp_path / "again.json")
+    return json.loads((tmp_path / "again.json").read_text("utf-8"))["model"]
+
+
+@pytest.mark.parametrize("path", PATHS, ids=lambda path: str(path.relative_to(FIXTURES)))
+def test_the_migration_alone_gives_what_save_writes(path, tmp_path):
+    old = json.loads(path.read_text("utf-8"))
+    assert written(path, tmp_path) == (
+        from_version_1(old["model"]) if old["version"] == 1 else old["model"]
+    )
+
+
+def test_the_manual_lists_every_type_with_its_keys(tmp_path):
+    """So renaming a class or a field cannot change the format unseen."""
+    page = (FIXTURES.parents[1] / "docs" / "model-file.md").read_text("utf-8")
+    listed, quoted = {}, re.compile("`(.*?)`").findall
+    for types, keys in re.findall(r"^\| (`[^|]*`) \|([^|]*)\|", page, re.MULTILINE):
+        listed |= {name: set(quoted(keys)) for name in quoted(types)}
+    found = {
+        entries.pop("type"): set(entries)
+        for path in PATHS
+        for entries in list(objects_in(written(path, tmp_path)))
+    }
+    assert {name: keys for name, keys in found.items() if not name.startswith("user:")} == listed
+    assert {name for name in Immutable.stored_types if not name.startswith("user:")} <= set(listed)

@@ -18,7 +18,7 @@ def path(tmp_path):
         (lambda text: text[: len(text) // 2], "not complete JSON"),
         (lambda text: "", "not complete JSON"),
         (lambda text: "[1]", "not a sysid-nn model"),
-        (lambda text: text.replace('"dt": 1.0', '"dt": 2.0'), "checksum"),
+        (lambda text: text.replace('"sample_time": 1.0', '"sample_time": 2.0'), "checksum"),
         (lambda text: text.replace('"version": 2', '"version": 99'), "version 99, newer"),
     ],
 )

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeAlias
+from itertools import repeat
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,6 +18,7 @@ Records: TypeAlias = Data | Sequence[Data]
 
 # Two logs of one rig give slightly different mean sample times.
 _SAME_DT = 1e-3
+_CHANNEL_KEYS = ("name", "unit", "centre", "spread", "range")
 
 
 class Scale(Immutable):
@@ -54,7 +56,7 @@ class Scale(Immutable):
         return table * self.spread + self.centre
 
 
-class Signature(Immutable):
+class Signature(Immutable, stored_type="signals"):
     """What a model takes and gives: channels, their scales, and the sample time (0: continuous).
 
     `seen` has the lowest, then the highest, value in estimation of each input, then each output.
@@ -68,9 +70,28 @@ class Signature(Immutable):
     time_unit: str = ""
     seen: Array | None = None
 
-    def __post_init__(self) -> None:
-        self._set("dt", float(self.dt))
-        super().__post_init__()
+    def _to_stored(self) -> dict[str, Any]:
+        stored: dict[str, Any] = {"sample_time": self.dt, "time_unit": self.time_unit}
+        ranges = repeat(None) if self.seen is None else iter(self.seen.T.tolist())
+        for role, scale in (("inputs", self.u_scale), ("outputs", self.y_scale)):
+            own = getattr(self, role)
+            rows = zip(own.names, own.units, scale.centre, scale.spread, ranges, strict=False)
+            stored[f"{role}_named"] = own.named
+            stored[role] = [dict(zip(_CHANNEL_KEYS, row, strict=True)) for row in rows]
+        return stored
+
+    @classmethod
+    def _from_stored(cls, entries: dict[str, Any]) -> "Signature":
+        channels, scales, seen = [], [], list[Any]()
+        for role in ("inputs", "outputs"):
+            columns = (tuple(channel[key] for channel in entries[role]) for key in _CHANNEL_KEYS)
+            names, units, centres, spreads, ranges = columns
+            channels.append(Channels(names, units, entries[f"{role}_named"]))
+            scales.append(Scale(np.array(centres, float), np.array(spreads, float)))
+            seen += ranges
+        dt = float(entries["sample_time"])
+        limits = None if None in seen else np.array(seen, float).T
+        return cls(channels[0], channels[1], dt, scales[0], scales[1], entries["time_unit"], limits)
 
     def centred_on(self, u: Array, y: Array) -> "Signature":
         """Return the signature whose scaled signals are zero at this physical point."""

@@ -15,7 +15,7 @@ from sysid_nn.arrays import Array, Indices
 from sysid_nn.compiled import Compiled
 from sysid_nn.engine.dynamics import Trace, row_blocks
 from sysid_nn.engine.loops import advance, differentiate, lean_row_function
-from sysid_nn.immutable import Immutable
+from sysid_nn.immutable import Immutable, stored_as
 
 
 class Nonlinearity(Protocol):
@@ -36,7 +36,7 @@ def _no_net(
     pass
 
 
-class Stage(Immutable):
+class Stage(Immutable, stored_type="stage"):
     """Computes `offset + linear @ taps + net(taps[selected])`; a tap is a channel at a lag.
 
     An empty `linear` (no columns) or `offset` is a term left out.
@@ -49,7 +49,7 @@ class Stage(Immutable):
     net: Nonlinearity | None = None
     selected: Indices = None  # type: ignore[assignment]
     weights: Array = None  # type: ignore[assignment]
-    fixed: Array = None  # type: ignore[assignment]
+    fixed: Array = stored_as("constants", default=None)
 
     def __post_init__(self) -> None:
         for name, value in self.fields().items():
@@ -93,7 +93,7 @@ class Stage(Immutable):
         return (*arguments, self.channels, self.lags), offset
 
 
-class Graph(Immutable):
+class Graph(Immutable, stored_type="graph"):
     """Stages run in order. The channels are each stage's outputs in turn, then the inputs.
 
     The last `n_outputs` computed channels are measured. A stage may tap its own past, but no
@@ -101,8 +101,8 @@ class Graph(Immutable):
     """
 
     stages: tuple[Stage, ...]
-    n_inputs: int
-    n_outputs: int
+    n_inputs: int = stored_as("inputs")
+    n_outputs: int = stored_as("outputs")
 
     @cached_property
     def parameters(self) -> Array:

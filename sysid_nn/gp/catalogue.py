@@ -84,7 +84,7 @@ class _Stationary(_WithLengths):
         return self._typical_lengths(spreads) + super().typical(x, variance)[1:]
 
 
-class SquaredExponential(_Stationary):
+class SquaredExponential(_Stationary, stored_type="squared-exponential-kernel"):
     """`variance exp(-r²/2)`: a very smooth function.
 
     >>> SquaredExponential(length=2.0)([0], [2]).round(4)
@@ -96,7 +96,7 @@ class SquaredExponential(_Stationary):
         return _decay(squared), lambda: (1.0,)
 
 
-class Matern(_Stationary):
+class Matern(_Stationary, stored_type="matern-kernel"):
     """`variance p(s) exp(-s)` with `s = sqrt(2 nu) r`: a function of limited smoothness.
 
     p is 1, `1 + s` or `1 + s + s²/3` for `nu` 0.5, 1.5 or 2.5.
@@ -115,7 +115,7 @@ class Matern(_Stationary):
         return _matern(squared, self.nu)
 
 
-class Exponential(_Stationary):
+class Exponential(_Stationary, stored_type="exponential-kernel"):
     """`variance exp(-r)`: a rough function, such as a first-order filter makes of white noise.
 
     >>> Exponential()([0], [1]).round(4)
@@ -126,7 +126,7 @@ class Exponential(_Stationary):
         return _matern(squared, 0.5)
 
 
-class RationalQuadratic(_Stationary):
+class RationalQuadratic(_Stationary, stored_type="rational-quadratic-kernel"):
     """`variance (1 + r² / (2 alpha))^-alpha`: a mixture of many lengths.
 
     >>> RationalQuadratic(alpha=2.0)([0], [2])
@@ -146,7 +146,7 @@ class RationalQuadratic(_Stationary):
         )
 
 
-class Periodic(_WithLengths):
+class Periodic(_WithLengths, stored_type="periodic-kernel"):
     """`variance exp(-2 sum (sin(pi (x - z) / period) / length)²)`, summed over the inputs.
 
     >>> Periodic(period=3.0)([0], [6]).round(6)
@@ -192,7 +192,7 @@ class _DotProduct(_WithLengths):
         return scaled.dot(), pull
 
 
-class Linear(_DotProduct):
+class Linear(_DotProduct, stored_type="linear-kernel"):
     """`sum x z / length²`: a plane through the origin, with slopes of about 1 / length.
 
     >>> Linear()([[1, 2]], [[3, 4]])
@@ -209,7 +209,7 @@ class Linear(_DotProduct):
         return [size / np.sqrt(variance) for size in sizes]
 
 
-class Polynomial(_DotProduct, kw_only=True):
+class Polynomial(_DotProduct, kw_only=True, stored_type="polynomial-kernel"):
     """`(sum x z / length² + offset)^degree`: a polynomial of the inputs.
 
     >>> Polynomial(degree=2)([[1, 2]], [[3, 4]])

@@ -11,7 +11,7 @@ from sysid_nn.immutable import Immutable
 Numbers: TypeAlias = float | tuple[float, ...]
 
 
-class Hyper(Immutable):
+class Hyper(Immutable, stored_type="hyperparameter"):
     """A value that tuning keeps from `low` to `high`, or leaves alone if they are None."""
 
     value: Numbers

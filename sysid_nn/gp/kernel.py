@@ -59,10 +59,6 @@ class Kernel(Immutable):
     # NumPy's scalars then leave `c * kernel` to us.
     __array_ufunc__ = None
 
-    @classmethod
-    def kind(cls) -> str:
-        return f"{super().kind()}Kernel"
-
     def __post_init__(self) -> None:
         for name in self._hypers:
             self._set(name, checked(name, getattr(self, name)))
@@ -173,7 +169,7 @@ class Kernel(Immutable):
         return f"{type(self).__name__}({', '.join(given)})"
 
 
-class Constant(Kernel):
+class Constant(Kernel, stored_type="constant-kernel"):
     """`k = variance`: an unknown level.
 
     >>> Constant(2.0)([0, 1]).tolist()
@@ -188,7 +184,7 @@ class Constant(Kernel):
         return value, lambda weights: [value * weights.sum()]
 
 
-class White(Kernel):
+class White(Kernel, stored_type="white-kernel"):
     """`k = variance` between a measurement and itself, and otherwise 0: measurement noise.
 
     >>> White(0.5)([3, 3]).tolist()
@@ -206,7 +202,7 @@ class White(Kernel):
         return [0.1 * variance]
 
 
-class Sum(Kernel):
+class Sum(Kernel, stored_type="sum-kernel"):
     """`k1 + k2`: the sum of two independent functions."""
 
     first: Kernel
@@ -221,7 +217,7 @@ class Sum(Kernel):
         return f"{self.first} + {self.second}"
 
 
-class Product(Kernel):
+class Product(Kernel, stored_type="product-kernel"):
     """`k1 k2`: one function modulated by another."""
 
     first: Kernel
@@ -248,7 +244,7 @@ class Derived(Kernel):
         super().__post_init__()
 
 
-class PolynomialOf(Derived):
+class PolynomialOf(Derived, stored_type="polynomial-of-kernel"):
     """`c0 + c1 k + c2 k² + ..`, with non-negative coefficients.
 
     >>> PolynomialOf(Constant(2.0), [1, 0, 3])([0]).tolist()

@@ -33,7 +33,7 @@ class Rows(NamedTuple):
         return self if len(self.y) <= count else self.take(rng.permutation(len(self.y))[:count])
 
 
-class Posterior(Immutable):
+class Posterior(Immutable, stored_type="posterior"):
     """The mean at x is `basis @ coefficients + k(x, centres) @ weights`.
 
     The centres are the data's rows, or inducing points if `inner` is given: a factor of the

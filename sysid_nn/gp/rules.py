@@ -16,7 +16,7 @@ _MOST_CHECKED = 500
 _STEP = 1e-5
 
 
-class Exp(Derived):
+class Exp(Derived, stored_type="exp-kernel"):
     """`exp(k)`.
 
     >>> from sysid_nn.kernels import Constant
@@ -77,7 +77,7 @@ class Warped(_OnFeatures):
         return called(self.function, rows)
 
 
-class OnColumns(_OnFeatures):
+class OnColumns(_OnFeatures, stored_type="on-columns-kernel"):
     """`k(x[columns], z[columns])`, with columns by position from 0.
 
     >>> from sysid_nn.kernels import Linear
@@ -100,7 +100,7 @@ class OnColumns(_OnFeatures):
         return rows[:, self.columns]
 
 
-class Bilinear(Kernel):
+class Bilinear(Kernel, stored_type="bilinear-kernel"):
     """`variance x'Az`, for a symmetric positive semi-definite `matrix` A.
 
     >>> Bilinear([[2, 1], [1, 2]])([[1, 0]], [[0, 1]])

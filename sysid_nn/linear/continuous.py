@@ -9,6 +9,7 @@ from sysid_nn.arrays import Array, Mask
 from sysid_nn.data.experiments import Signature
 from sysid_nn.engine.start import System
 from sysid_nn.errors import SettingError
+from sysid_nn.immutable import stored_as
 from sysid_nn.linear.forms import Coefficients, Form, Process
 from sysid_nn.linear.model import LinearModel, uncertain_terms
 from sysid_nn.linear.realization import Realization
@@ -105,14 +106,14 @@ class ContinuousModel(LinearModel, kw_only=True):
         return [*lines, *self._describe_operating_point(), *self.notes]
 
 
-class TransferFunctionModel(ContinuousModel, kw_only=True):
+class TransferFunctionModel(ContinuousModel, kw_only=True, stored_type="transfer-function"):
     """`exp(-delay s) numerator(s) / denominator(s)`, with coefficients in falling powers of s.
 
     These three are plain for one input and one output; otherwise their first axes are (ny, nu).
     """
 
-    n_poles: int
-    n_zeros: int
+    n_poles: int = stored_as("poles")
+    n_zeros: int = stored_as("zeros")
 
     @cached_property
     def form(self) -> Form:
@@ -160,13 +161,13 @@ def _named(name: str, meaning: str) -> Any:
     return property(value, doc=meaning)
 
 
-class ProcessModel(ContinuousModel, kw_only=True):
+class ProcessModel(ContinuousModel, kw_only=True, stored_type="process"):
     """A gain, time constants and a dead time, such as `Kp exp(-Td s) / (1 + Tp1 s)` for "P1D".
 
     Each is a number for one input and one output, and otherwise an array (ny, nu).
     """
 
-    structure: str
+    structure: str = stored_as("title")
 
     Kp = _named("Kp", "The static gain; with an integrator, the slope per unit of input.")
     Tp1 = _named("Tp1", "The first time constant.")

@@ -15,7 +15,7 @@ from sysid_nn.linear.statespace import StateSpaceModel
 _FALSE_ALARM = 0.002
 
 
-class FIRModel(LinearModel, kw_only=True):
+class FIRModel(LinearModel, kw_only=True, stored_type="fir"):
     """`y(t) = sum impulse[k] @ u(t - lags[k]) + e`, in deviations from `u0` and `y0`.
 
     `impulse` is (length, ny, nu), the response to a unit pulse, and is not scaled by 1 / dt.

@@ -8,11 +8,12 @@ import numpy as np
 from sysid_nn.arrays import Array, Indices
 from sysid_nn.data.experiments import Signature
 from sysid_nn.errors import MOST_UNKNOWNS, within_limit
+from sysid_nn.immutable import stored_as
 from sysid_nn.linear.model import LinearModel, flattened, safe_digits, shaped_like, uncertain_terms
 from sysid_nn.linear.realization import Realization
 
 
-class PolynomialModel(LinearModel, kw_only=True):
+class PolynomialModel(LinearModel, kw_only=True, stored_type="polynomial"):
     """`A(q) y = (B(q) / F(q)) u + (C(q) / D(q)) e`, in deviations from `u0` and `y0`.
 
     The last axis of each array holds the coefficients of 1, q^-1, q^-2.., in physical units, and
@@ -23,13 +24,13 @@ class PolynomialModel(LinearModel, kw_only=True):
     default they are all coefficients but the zeros and the leading ones.
     """
 
-    structure: str
+    structure: str = stored_as("title")
     a: Array
     b: Array
     c: Array
     d: Array
     f: Array
-    estimated: Indices = None  # type: ignore[assignment]
+    estimated: Indices = stored_as("parameter_positions", default=None)
 
     def __post_init__(self) -> None:
         if self.estimated is None:

@@ -8,6 +8,7 @@ import numpy as np
 from sysid_nn.arrays import Array, Indices, Mask
 from sysid_nn.data.experiments import Signature
 from sysid_nn.errors import SettingError
+from sysid_nn.immutable import stored_as
 from sysid_nn.linear.model import LinearModel, at_equilibrium, flattened, safe_digits, shaped_like
 from sysid_nn.linear.realization import Realization
 from sysid_nn.linear.sampling import sampled
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class StateSpaceModel(LinearModel, kw_only=True):
+class StateSpaceModel(LinearModel, kw_only=True, stored_type="state-space"):
     """`x(t+1) = A x + B u + K e` and `y = C x + D u + e`, in deviations from `u0` and `y0`.
 
     If `dt` is 0, the left side is dx/dt and there is no K. `estimated` says where `parameters` lie
@@ -29,7 +30,7 @@ class StateSpaceModel(LinearModel, kw_only=True):
     C: Array
     D: Array
     K: Array | None = None
-    estimated: Indices | None = None
+    estimated: Indices | None = stored_as("parameter_positions", default=None)
     singular_values: Array | None = None
 
     @classmethod

@@ -10,7 +10,7 @@ from sysid_nn.data.experiments import Scale, Signature
 from sysid_nn.data.record import own_names
 from sysid_nn.engine.graph import Graph, Stage, apply_static
 from sysid_nn.export import signal_names
-from sysid_nn.immutable import Immutable
+from sysid_nn.immutable import Immutable, stored_as
 from sysid_nn.nets.net import Net
 from sysid_nn.training import Training
 
@@ -18,13 +18,13 @@ if TYPE_CHECKING:
     import control
 
 
-class StaticFunction(Immutable):
+class StaticFunction(Immutable, stored_type="static-function"):
     """`y = offset + linear @ x + net(x)`, as `regress` returns it."""
 
-    signature: Signature
+    signature: Signature = stored_as("signals")
     graph: Graph
     training: Training | None
-    flat: bool
+    flat: bool = stored_as("one_output")
 
     @property
     def net(self) -> Any:

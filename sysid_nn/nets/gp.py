@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _MOST_POINTS = 5000
 
 
-class GP(Net):
+class GP(Net, stored_type="gp"):
     """A Gaussian process: `y = mean(x) + f(x) + noise`, where f has the covariance `kernel`.
 
     The default kernel is squared exponential with a length for each input. One that you give is

@@ -11,7 +11,7 @@ from sysid_nn.errors import DataError, SettingError, whole_number
 from sysid_nn.gp.kernel import Kernel, gaussian_draws
 from sysid_nn.gp.posterior import Posterior, noise_of
 from sysid_nn.gp.rules import called
-from sysid_nn.immutable import Immutable
+from sysid_nn.immutable import Immutable, stored_as
 from sysid_nn.nets.function import table_for
 from sysid_nn.nets.gp import GP
 from sysid_nn.training import Training
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _MOST_JOINT_ROWS = 10_000
 
 
-class GPFunction(Immutable):
+class GPFunction(Immutable, stored_type="gp-function"):
     """An independent Gaussian process for each output, in the units of the data.
 
     Results lose their output axis, the last, if `y` was a vector.
@@ -33,11 +33,11 @@ class GPFunction(Immutable):
     (array([0.8]), array([0.2]), array([0.45]))
     """
 
-    signature: Signature
+    signature: Signature = stored_as("signals")
     net: GP
     posteriors: tuple[Posterior, ...]
     training: Training | None
-    flat: bool
+    flat: bool = stored_as("one_output")
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:

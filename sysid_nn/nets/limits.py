@@ -70,13 +70,13 @@ class _Limits(Net):
         return {"lower": x.undo(lower), "upper": x.undo(upper), "output": output, "offset": level}
 
 
-class Saturation(_Limits):
+class Saturation(_Limits, stored_type="saturation"):
     """`output @ clip(x, lower, upper)`, with the limits trained."""
 
     _dead = False
 
 
-class DeadZone(_Limits):
+class DeadZone(_Limits, stored_type="dead-zone"):
     """`output @ (x - clip(x, lower, upper))`, with the limits trained."""
 
     _dead = True

@@ -75,7 +75,7 @@ def _activated(total: Array, activation: str) -> Array:
     return np.tanh(total) if activation == "tanh" else 0.5 + 0.5 * np.tanh(0.5 * total)
 
 
-class MLP(Layered):
+class MLP(Layered, stored_type="mlp"):
     """`output @ h`, where h starts as x and each layer makes it `activation(hidden @ h + bias)`.
 
     `layers` lists the hidden layers' widths; `activation` is "tanh", "logistic" or "relu".

@@ -12,7 +12,7 @@ from sysid_nn.nets.radial import (
 )
 
 
-class NRBF(Radial):
+class NRBF(Radial, stored_type="nrbf"):
     """`output @ g / sum(g)`, with the Gaussian units of `RBF`; it levels off outside the data.
 
     It starts from a deterministic annealing of the free energy, on the points (x, y).

@@ -41,7 +41,7 @@ def _hinges(
         value[i] = total
 
 
-class PiecewiseLinear(Net):
+class PiecewiseLinear(Net, stored_type="piecewise-linear"):
     """`sum(output[j, k] * max(x[j] - knots[j, k], 0))` beside the linear term: a curve an input.
 
     The knots start at even quantiles of each input, and are trained.

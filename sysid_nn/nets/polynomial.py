@@ -58,7 +58,7 @@ def _monomials(
                 d_x[i, j] = work[uint64(n + 1 + j)]
 
 
-class Polynomial(Net):
+class Polynomial(Net, stored_type="polynomial-net"):
     """`output @ prod(x ** powers[k])`: the monomials up to `degree`, beside the linear term.
 
     `terms` keeps only that many beyond the linear ones, chosen by forward orthogonal least

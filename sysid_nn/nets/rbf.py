@@ -15,7 +15,7 @@ from sysid_nn.nets.radial import (
 )
 
 
-class RBF(Radial):
+class RBF(Radial, stored_type="rbf"):
     """`output @ g`, with Gaussian units `g[k] = exp(-sum(((x - centres[k]) / widths[k])²) / 2)`.
 
     It starts from k-means centres, each as wide as the distance to its nearest neighbour, with

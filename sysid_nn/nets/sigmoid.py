@@ -9,7 +9,7 @@ from sysid_nn.errors import one_of, whole_number
 from sysid_nn.nets.mlp import Layered
 
 
-class SigmoidNet(Layered):
+class SigmoidNet(Layered, stored_type="sigmoid-net"):
     """`output @ activation(hidden @ x + bias)`, with "tanh" or "logistic" units.
 
     >>> SigmoidNet(12, activation="logistic")

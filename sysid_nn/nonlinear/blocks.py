@@ -8,6 +8,7 @@ from sysid_nn.arrays import Array
 from sysid_nn.data.channels import Channels
 from sysid_nn.data.experiments import Scale, Signature
 from sysid_nn.engine.graph import Stage, static_graph
+from sysid_nn.immutable import stored_as
 from sysid_nn.linear.polynomial import PolynomialModel
 from sysid_nn.nets.function import StaticFunction
 from sysid_nn.nonlinear.model import GraphModel
@@ -16,14 +17,14 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class BlockModel(GraphModel, kw_only=True):
+class BlockModel(GraphModel, kw_only=True, stored_type="block"):
     """A Hammerstein-Wiener or Wiener-Hammerstein model.
 
     Each stage of its graph writes one channel. `labels` names the stages, and `ranges` holds the
     lowest and highest value of each channel in estimation.
     """
 
-    structure: str
+    structure: str = stored_as("title")
     labels: tuple[str, ...]
     ranges: Array
 

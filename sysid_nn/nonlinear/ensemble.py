@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     import control
 
 
-class Ensemble(Model, kw_only=True):
+class Ensemble(Model, kw_only=True, stored_type="ensemble"):
     """The mean of its `members`' outputs. One that diverges on a record is left out of it.
 
     So are the `trim` highest and the `trim` lowest values at each sample. From rest, the members

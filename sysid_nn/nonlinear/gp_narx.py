@@ -9,9 +9,10 @@ import numpy as np
 from sysid_nn.arrays import Array
 from sysid_nn.data.experiments import Records, as_records, matched, unbroken
 from sysid_nn.data.record import Data
+from sysid_nn.engine.graph import Graph
 from sysid_nn.errors import plain_options
 from sysid_nn.nets.gp import GP
-from sysid_nn.nets.gp_expansion import KernelExpansion
+from sysid_nn.nets.gp_expansion import KernelExpansion, as_stage
 from sysid_nn.nets.gp_function import GPFunction
 from sysid_nn.nonlinear.gp_band import Z95, free_run_spread
 from sysid_nn.nonlinear.narx import NarxModel
@@ -65,7 +66,7 @@ class Band:
         return f"95% band of a free run of {len(self.time)} samples{covered}"
 
 
-class GPNarxModel(NarxModel, kw_only=True):
+class GPNarxModel(NarxModel, kw_only=True, stored_type="gp-narx"):
     """`y(t) = offset + linear @ x + k(x, centres) @ heights`: the mean of a Gaussian process.
 
     `band_scale` is what each output's band was multiplied by, to cover 95% of held-out free runs.
@@ -123,6 +124,18 @@ class GPNarxModel(NarxModel, kw_only=True):
         return Band(
             data.time, mean, std, measured, signature.outputs.labels, warmup or 0, data.time_label
         )
+
+    def _to_stored(self) -> dict[str, Any]:
+        """The graph follows from the process and its regressors."""
+        stored = {key: entry for key, entry in super()._to_stored().items() if key != "graph"}
+        stage = self._stage
+        return stored | {"channels": stage.channels, "lags": stage.lags, "gp": self.function}
+
+    @classmethod
+    def _from_stored(cls, entries: dict[str, Any]) -> "GPNarxModel":
+        stage = as_stage(entries.pop("gp"), entries.pop("channels"), entries.pop("lags"))
+        graph = Graph((stage,), len(entries["signals"].inputs), stage.n_outputs)
+        return super()._from_stored(entries | {"graph": graph})
 
     def _describe(self) -> list[str]:
         subset = len(self.selected) < len(self.regressors)

@@ -11,6 +11,7 @@ from sysid_nn.engine.graph import Graph
 from sysid_nn.engine.start import System
 from sysid_nn.errors import SettingError
 from sysid_nn.export import nonlinear_system
+from sysid_nn.immutable import stored_as
 from sysid_nn.linear.realization import Realization
 from sysid_nn.linear.statespace import StateSpaceModel
 from sysid_nn.model import Model
@@ -33,7 +34,7 @@ class GraphModel(Model, kw_only=True):
 
     graph: Graph
     rest: Array
-    spread: Array
+    spread: Array = stored_as("state_factor")
 
     @property
     def y0(self) -> Array:

@@ -13,7 +13,7 @@ from sysid_nn.nets.function import physical_weights
 from sysid_nn.nonlinear.model import GraphModel
 
 
-class NarxModel(GraphModel, kw_only=True):
+class NarxModel(GraphModel, kw_only=True, stored_type="narx"):
     """`y(t) = offset + linear @ x + net(x[nonlinear])`, where x holds the regressors."""
 
     @property

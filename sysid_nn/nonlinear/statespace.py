@@ -9,7 +9,7 @@ from sysid_nn.nets.function import physical_weights
 from sysid_nn.nonlinear.model import GraphModel
 
 
-class NeuralStateSpaceModel(GraphModel, kw_only=True):
+class NeuralStateSpaceModel(GraphModel, kw_only=True, stored_type="neural-state-space"):
     """`[x(t+1), y(t)] = offset + linear @ z + net(z[nonlinear])`, with z = [x(t), u(t - nk)]."""
 
     @property
