@@ -32,7 +32,13 @@ from sysid_nn.linear.parts import liveliest, starts_from_part
 from sysid_nn.linear.pem import refilled, training_of
 from sysid_nn.linear.realization import Realization
 from sysid_nn.linear.statespace import StateSpaceModel
-from sysid_nn.linear.subspace import calmed, observer, reduced, with_stable_predictor
+from sysid_nn.linear.subspace import (
+    calmed,
+    observer,
+    predictor_radius,
+    reduced,
+    with_stable_predictor,
+)
 from sysid_nn.metrics import correlation_time
 from sysid_nn.optimize.minimize import Solution, minimize
 
@@ -109,9 +115,12 @@ def ssest(
         fit = refiner.predicting(best)
     elif focus is None:
         feedback = found.feedback or counters_at_once(experiments.segments).any()
-        fit = refiner.predicting(best) if feedback or found.unstable else None
+        # The plain fit decides: a pole that it sends to the unit circle is a sign of drift.
+        fit = refiner.predicting(best, charged=False) if feedback or found.unstable else None
         if fit and not (fit.model.radius > 1 or (feedback and refiner.is_complete(fit))):
             fit = None
+        elif fit and memory(fit.problem, predictor_radius(fit.model)) >= 1:
+            fit = refiner.predicting(best)
     if fit is None:
         fit = refiner.simulating(len(best.model.A) if order else refiner.order_to_simulate())
     model, parameters = fit.model, fit.problem.parameters(fit.solution.x)
@@ -140,19 +149,19 @@ class _Refiner:
         self.offset, self.max_iterations = offset, max_iterations
         self._starts: dict[int, list[Realization]] = {}
 
-    def predicting(self, start: Candidate) -> _Fit:
-        """Minimise the one-step error. Instability is kept only if it fits significantly better."""
+    def predicting(self, start: Candidate, charged: bool = True) -> _Fit:
+        """Minimise the one-step error. Instability is kept only if it fits significantly better.
+
+        A predictor is `charged` for a long memory.
+        """
         weights = np.sqrt(start.variances.min() / start.variances)
 
         def fitted(model: Realization, limit: float) -> _Fit:
             model = model.rescaled(np.ones(model.B.shape[1]), weights)
             dynamics = self._dynamics(model, limit)
-            return self._fit(
-                dynamics,
-                [dynamics.pack(model)],
-                weights,
-                partial(_descend, dynamics, self.max_iterations, _TOLERANCE),
-            )
+            plain = partial(best_of, max_iterations=self.max_iterations, tolerance=_TOLERANCE)
+            solve = partial(_descend, dynamics, self.max_iterations, _TOLERANCE)
+            return self._fit(dynamics, [dynamics.pack(model)], weights, solve if charged else plain)
 
         free = fitted(start.model, np.inf)
         if free.model.radius <= 1 or free.solution.cost < 1e-20:
