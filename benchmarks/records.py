@@ -7,9 +7,8 @@ import numpy as np
 from common import parser, record, show
 
 import sysid_nn as sn
-from sysid_nn.search.folds import folds_of
-from sysid_nn.search.recipe import Recipe, recipe
-from sysid_nn.search.trial import Scoring, run_trial
+from sysid_nn.select.candidates import Recipe, recipe
+from sysid_nn.select.trial import Scoring, folds_of, run_trial
 
 
 class Entry(NamedTuple):

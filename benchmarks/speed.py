@@ -19,9 +19,9 @@ from common import parser, seconds, show
 from scipy.signal import lfilter
 
 import sysid_nn as sn
-from sysid_nn.engine.dynamics import Run
-from sysid_nn.engine.error import OutputError
-from sysid_nn.threads import single_threaded_blas
+from sysid_nn.base.threads import single_threaded_blas
+from sysid_nn.core.dynamics import Run
+from sysid_nn.fit.error import OutputError
 
 ESTIMATORS = {
     "arx": (2, 2),

@@ -13,8 +13,7 @@ from sysid_nn.gp.catalogue import (
     RationalQuadratic,
     SquaredExponential,
 )
-from sysid_nn.gp.hyper import bounded, fixed
-from sysid_nn.gp.kernel import Constant, Kernel, PolynomialOf, White
+from sysid_nn.gp.kernel import Constant, Kernel, PolynomialOf, White, bounded, fixed
 from sysid_nn.gp.rules import Bilinear, Custom, Exp, OnColumns, Warped, Weighted, check
 
 __all__ = [

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from sysid_nn.arrays import Array, as_columns, check_same_index
+from sysid_nn.base.arrays import Array, as_columns, check_same_index
 from sysid_nn.errors import DataError
 
 

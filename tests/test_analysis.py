@@ -10,7 +10,7 @@ from scipy.signal import freqz, lfilter
 
 import sysid_nn as sn
 from sysid_nn.metrics import correlation_time
-from sysid_nn.search.prepare import fed_back
+from sysid_nn.select.identify import fed_back
 
 B, A = [0, 1, 0.5], [1, -1.5, 0.7]
 

@@ -19,7 +19,7 @@ import sysid_nn as sn
 from sysid_nn import kernels as k
 from sysid_nn.gp import exact
 from sysid_nn.gp.posterior import Rows
-from sysid_nn.gp.search import maximise
+from sysid_nn.optimize.likelihood import maximise
 
 RNG = np.random.default_rng(0)
 X, NEW = RNG.normal(size=(60, 2)), RNG.normal(size=(7, 2))

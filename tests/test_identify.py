@@ -12,9 +12,9 @@ from scipy.signal import lfilter
 
 import sysid_nn as sn
 from sysid_nn.cli.main import main
-from sysid_nn.search import board, committee, recipe
-from sysid_nn.search.probe import Probe
-from sysid_nn.search.trial import Trial
+from sysid_nn.fit.probe import Probe
+from sysid_nn.select import board, candidates, committee
+from sysid_nn.select.trial import Trial
 
 EST, VAL = sn.datasets.mr_damper()[:1100].split(700)
 FEW = {"effort": "quick", "families": ["nlarx"]}
@@ -134,9 +134,9 @@ def test_a_drift_does_not_choose_the_winner(seed):
 
 
 def test_an_unstable_linear_model_of_a_stable_plant_is_out(monkeypatch):
-    fit, growing = recipe.Recipe.fit, sn.idpoly(B=[0, 1], F=[1, -1.005], dt=EST.dt)
+    fit, growing = candidates.Recipe.fit, sn.idpoly(B=[0, 1], F=[1, -1.005], dt=EST.dt)
     monkeypatch.setattr(
-        recipe.Recipe, "fit", lambda r, data: growing if r.estimator == "oe" else fit(r, data)
+        candidates.Recipe, "fit", lambda r, data: growing if r.estimator == "oe" else fit(r, data)
     )
     table = sn.identify(EST, VAL, **QUICK | {"families": []}).table
     assert set(table.filter(like="oe(", axis=0)["outcome"]) == {"is unstable"}
@@ -227,9 +227,9 @@ def test_a_time_series_and_idle_or_copied_inputs():
 
 
 def test_a_failed_candidate_costs_only_itself(monkeypatch):
-    fit = recipe.Recipe.fit
+    fit = candidates.Recipe.fit
     monkeypatch.setattr(
-        recipe.Recipe, "fit", lambda r, data: 1 / 0 if r.estimator == "oe" else fit(r, data)
+        candidates.Recipe, "fit", lambda r, data: 1 / 0 if r.estimator == "oe" else fit(r, data)
     )
     study = sn.identify(EST, VAL, **QUICK | {"families": []})
     assert study.table.filter(like="oe(", axis=0)["outcome"].eq("failed: division by zero").all()

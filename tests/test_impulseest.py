@@ -12,8 +12,8 @@ from scipy.stats import multivariate_normal
 
 import sysid_nn as sn
 from sysid_nn.data.experiments import Segment
-from sysid_nn.gp.decaying import Evidence, Products
-from sysid_nn.linear.fir_products import Strip
+from sysid_nn.linear.fir.priors import Evidence, Products
+from sysid_nn.linear.fir.products import OutputRecord
 
 B, A = [0, 1, 0.5], [1, -1.5, 0.7]
 KERNELS = {
@@ -83,7 +83,9 @@ def test_the_products_are_those_of_the_regressors(seed, length, nk):
         for t in range(max(nk + length - 1, 0), len(y) + min(nk, 0)):
             if not np.isnan(y[t, 0]):
                 rows.append([1, *u[t - nk - np.arange(length)].T.ravel(), y[t, 0]])
-    assert_allclose(Strip(segments, 0, nk).products(length), np.transpose(rows) @ rows, atol=1e-10)
+    assert_allclose(
+        OutputRecord(segments, 0, nk).products(length), np.transpose(rows) @ rows, atol=1e-10
+    )
 
 
 @pytest.mark.parametrize("kernel", [*KERNELS, None])

@@ -17,8 +17,8 @@ from families import FIXTURES
 from numpy.testing import assert_allclose
 
 import sysid_nn as sn
+from sysid_nn.base.compiled import FLOAT, compiled
 from sysid_nn.cli.main import main
-from sysid_nn.compiled import FLOAT, compiled
 
 DATA = plants.second_order(0)
 POWER = 2.0
@@ -89,7 +89,7 @@ def test_fits_in_threads_give_blas_its_threads_back_and_match_a_lone_fit():
 from concurrent.futures import ThreadPoolExecutor
 from threadpoolctl import threadpool_info
 import sysid_nn as sn
-from sysid_nn.threads import single_threaded_blas
+from sysid_nn.base.threads import single_threaded_blas
 data = sn.datasets.mr_damper()
 sn.oe(data, 2, 2)
 before = threadpool_info()

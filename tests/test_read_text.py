@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import sysid_nn as sn
-from sysid_nn.data.reading import plain
-from sysid_nn.data.reading.cells import number
-from sysid_nn.data.reading.table import Options
+from sysid_nn.io import text as text_tables
+from sysid_nn.io.cells import number
+from sysid_nn.io.table import Options
 
 N = 30
 U = np.arange(N) % 7 * 450.0
@@ -231,7 +231,7 @@ def test_doubtful_numbers_ask_for_the_decimal_mark(saved):
 
 @pytest.mark.parametrize("spelling", ["german", "comments", "empty rows", "remarks at the right"])
 def test_blocks_of_rows_join_up(saved, monkeypatch, spelling):
-    monkeypatch.setattr("sysid_nn.data.reading.body._BLOCK_BYTES", 40)
+    monkeypatch.setattr("sysid_nn.io.body._BLOCK_BYTES", 40)
     assert_clean(sn.read(saved(SPELLINGS[spelling]), "valve", "flow"))
     noted = "time,valve,flow,note\n" + body().replace("\n", ',"one\n2,3,4"\n', 4)
     assert_clean(sn.read(saved(noted), "valve", "flow"))
@@ -244,11 +244,11 @@ def test_the_shortcut_for_large_files_changes_nothing(saved, monkeypatch, flaw, 
     lines.insert(1500, flaw)
     path = saved(end.join(['"Rig 3"', "", "valve,flow", *lines, ""]))
     slow = sn.read(path, "valve", "flow")
-    monkeypatch.setattr(plain, "LEAST_BYTES", 10_000)
+    monkeypatch.setattr(text_tables, "LEAST_BYTES", 10_000)
     quick = sn.read(path, "valve", "flow")
     assert repr(quick) == repr(slow)
     assert_array_equal(quick.y, slow.y)
-    taken = plain.read_plain(path, path.stat().st_size, Options()) is not None
+    taken = text_tables.read_plain(path, path.stat().st_size, Options()) is not None
     assert taken == (flaw in ("", "1,"))
 
 

@@ -7,7 +7,7 @@ from sklearn.linear_model import LinearRegression, Ridge
 from sklearn.preprocessing import PolynomialFeatures
 
 import sysid_nn as sn
-from sysid_nn.nets.rbf import ratsch_cost
+from sysid_nn.nets.radial import ratsch_cost
 
 NETS = [
     sn.SigmoidNet(8),

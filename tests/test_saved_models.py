@@ -9,8 +9,8 @@ from numpy.testing import assert_allclose
 from saved_models import GIVES, MAKERS, behaviour
 
 import sysid_nn as sn
-from sysid_nn.immutable import Immutable
-from sysid_nn.migration import from_version_1
+from sysid_nn.base.immutable import Immutable
+from sysid_nn.io.migration import from_version_1
 
 PATHS = sorted(set(FIXTURES.rglob("*.json")) - set(GIVES.iterdir()))
 

@@ -10,7 +10,7 @@ from scipy.signal import dlsim, lfilter
 
 import sysid_nn as sn
 from sysid_nn.data.experiments import Segment
-from sysid_nn.linear.lagged import Lagged
+from sysid_nn.data.lagged import Lagged
 
 ESTIMATORS = pytest.mark.parametrize("estimate", [sn.n4sid, sn.ssest])
 

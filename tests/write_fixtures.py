@@ -8,7 +8,7 @@ from families import FIXTURES
 from saved_models import GIVES, OTHERS, behaviour
 
 import sysid_nn as sn
-from sysid_nn.storage import VERSION
+from sysid_nn.io.model_file import VERSION
 
 if __name__ == "__main__":
     for folder, source, names in (

@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Run the command."""
-    from sysid_nn.search.prepare import input_delays
+    from sysid_nn.select.identify import input_delays
 
     paths = [arguments.save / name for name in _FILES] if arguments.save else []
     options.check_writable(arguments, arguments.plot, arguments.report, *paths)

@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import sysid_nn as sn
+from sysid_nn.base.files import check_not_protected, write_file
 from sysid_nn.errors import SettingError
-from sysid_nn.files import check_not_protected, write_file
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from sysid_nn.analysis.compare import Comparison
+    from sysid_nn.core.model import Model
     from sysid_nn.data.record import Data
-    from sysid_nn.model import Model
-    from sysid_nn.validation.compare import Comparison
 
 
 def add_columns(parser: argparse.ArgumentParser) -> None:

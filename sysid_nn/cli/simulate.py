@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from sysid_nn.base.files import write_file
 from sysid_nn.cli import options
-from sysid_nn.files import write_file
 
 if TYPE_CHECKING:
     from sysid_nn.data.record import Data
@@ -63,7 +63,7 @@ def _times(data: "Data") -> list[float] | list[str]:
     """Return the time of each sample; as a date and time, if the log gives those."""
     import pandas as pd
 
-    from sysid_nn.data.reading.grid import was_retimed
+    from sysid_nn.io.grid import was_retimed
 
     if data.origin is None or was_retimed(data.notes):
         return data.time.tolist()

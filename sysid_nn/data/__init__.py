@@ -1,1 +1,1 @@
-"""Records of experiments: reading them, cutting them up, and turning them into regressors."""
+"""Records of experiments: cutting them up, diagnosing them, and their regressors."""

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from sysid_nn.base.immutable import Immutable
 from sysid_nn.errors import DataError
-from sysid_nn.immutable import Immutable
 
 
 class Channels(Immutable):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sysid_nn.arrays import Array, Indices, Mask, complete_rows, triangle
+from sysid_nn.base.arrays import Array, Indices, Mask, complete_rows, triangle
 from sysid_nn.data.experiments import Experiments, Scale, Segment
 from sysid_nn.data.regressors import Taps
 from sysid_nn.errors import MOST_UNKNOWNS, DataError, within_limit

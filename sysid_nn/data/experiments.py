@@ -7,15 +7,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from sysid_nn.arrays import Array, complete_rows, stretches
+from sysid_nn.base.arrays import Array, complete_rows, stretches
+from sysid_nn.base.immutable import Immutable
 from sysid_nn.data.channels import Channels
-from sysid_nn.data.copies import copied_columns, copy_sentence
+from sysid_nn.data.faults import copied_columns, copy_sentence
 from sysid_nn.data.record import Data
 from sysid_nn.errors import DataError
-from sysid_nn.immutable import Immutable
 
 Records: TypeAlias = Data | Sequence[Data]
-
 # Two logs of one rig give slightly different mean sample times.
 _SAME_DT = 1e-3
 _CHANNEL_KEYS = ("name", "unit", "centre", "spread", "range")
@@ -209,3 +208,10 @@ def _ranges(tables: list[Array], names: Sequence[str], role: str) -> Iterator[tu
                 f"the plant responds. Leave it out, or use a record in which it changes."
             )
         yield low, high
+
+
+def with_inputs(data: Records, task: str) -> Experiments:
+    """Return checked and scaled data, or refuse a plain time series."""
+    if not (experiments := Experiments.of(data)).n_inputs:
+        raise DataError(f"{task} needs an input, but the data has none. Give it a u.")
+    return experiments

@@ -1,14 +1,19 @@
-"""Finds the samples of a signal that a sensor, not the plant, has shaped."""
+"""Finds what a sensor or a logger, not the plant, has put into a record."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
-from sysid_nn.arrays import Array, Indices, Mask, bridged, stretches
+from sysid_nn.base.arrays import Array, Indices, Mask, bridged, complete_rows, stretches
+from sysid_nn.data.channels import quoted
 
 # The size that nine in ten normal deviates stay below.
 _NINE_IN_TEN = 1.645
 # Of an output's variance.
 _HARMFUL = 0.005
 _SOON = 30
+# Of a column's variance: above the rounding of a file that was written with six digits.
+_UNEXPLAINED = 1e-10
 
 
 def from_running_median(signal: Array, window: int) -> Array:
@@ -105,3 +110,29 @@ def frozen(signal: Array) -> Mask:
             changes = np.abs(np.diff(signal[max(start - 20, 0) : start + 1]))
             found[start:stop] = start > 5 and np.mean(changes > 0) > 0.7
     return found
+
+
+def copied_columns(table: Array) -> dict[int, list[int]]:
+    """Return each column that is a linear function of earlier ones, with those; constants are not.
+
+    >>> copied_columns(np.array([[t, t * t, 32 + 1.8 * t] for t in range(20)]))
+    {2: [0]}
+    """
+    if table.shape[1] < 2 or len(table := table[complete_rows(table)]) < 4 * table.shape[1]:
+        return {}
+    deviations = table - table[0]
+    deviations -= deviations.mean(axis=0)
+    deviations /= np.abs(deviations).max(axis=0) + 1e-300
+    gram, own, copies = deviations.T @ deviations, list[int](), {}
+    for k in np.flatnonzero(gram.diagonal()).tolist():
+        gains = np.linalg.solve(gram[np.ix_(own, own)], gram[own, k])
+        if gram[k, k] - gains @ gram[own, k] > _UNEXPLAINED * gram[k, k]:
+            own.append(k)
+        else:
+            copies[k] = [j for j, gain in zip(own, gains, strict=True) if abs(gain) > 1e-4]
+    return copies
+
+
+def copy_sentence(names: Sequence[str], copy: int, sources: Sequence[int]) -> str:
+    """Return one entry of `copied_columns` in words."""
+    return f"'{names[copy]}' follows exactly from {quoted(names[k] for k in sources)}"

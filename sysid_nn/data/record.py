@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sysid_nn.arrays import Array, as_columns, check_same_index
+from sysid_nn.base.arrays import Array, as_columns, check_same_index
+from sysid_nn.base.formatting import time_label
 from sysid_nn.data.channels import Channels, quoted
 from sysid_nn.data.faults import harmful_spikes
 from sysid_nn.errors import (
@@ -20,7 +21,6 @@ from sysid_nn.errors import (
     positive_number,
     within_limit,
 )
-from sysid_nn.plots.labels import time_label
 
 if TYPE_CHECKING:
     import pandas as pd

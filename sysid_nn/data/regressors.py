@@ -5,17 +5,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from sysid_nn import formatting
-from sysid_nn.arrays import Array, Indices, Mask, as_columns, complete_rows
+from sysid_nn.base import formatting
+from sysid_nn.base.arrays import Array, Indices, Mask, as_columns, complete_rows
 from sysid_nn.data.channels import Channels, quoted
 from sysid_nn.data.experiments import Records, Segment, as_records, matched, unbroken
-from sysid_nn.errors import (
-    MOST_VALUES,
-    DataError,
-    SettingError,
-    whole_number,
-    within_limit,
-)
+from sysid_nn.errors import MOST_VALUES, DataError, SettingError, whole_number, within_limit
 
 if TYPE_CHECKING:
     import pandas as pd

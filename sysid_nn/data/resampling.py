@@ -7,7 +7,7 @@ input sample stands for the whole interval that follows it.
 import numpy as np
 from scipy.signal import resample_poly
 
-from sysid_nn.arrays import Array, bridged
+from sysid_nn.base.arrays import Array, bridged
 
 
 def resampled_output(signal: Array, up: int, down: int) -> Array:

@@ -7,14 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from sysid_nn.arrays import Array, as_columns
-from sysid_nn.errors import (
-    MOST_VALUES,
-    SettingError,
-    plain_options,
-    whole_number,
-    within_limit,
-)
+from sysid_nn.base.arrays import Array, as_columns
+from sysid_nn.errors import MOST_VALUES, SettingError, plain_options, whole_number, within_limit
 
 Pair = tuple[float, float]
 

@@ -2,8 +2,8 @@
 
 from importlib.resources import as_file, files
 
-from sysid_nn.data.read import read
 from sysid_nn.data.record import Data
+from sysid_nn.io.read import read
 
 
 def mr_damper() -> Data:

@@ -1,1 +1,1 @@
-"""Gaussian processes: kernels, their marginal likelihood, and posteriors."""
+"""Gaussian processes: kernels, posteriors, and the models that are made of them."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from sysid_nn.arrays import Array
+from sysid_nn.base.arrays import Array
 from sysid_nn.errors import SettingError, one_of, whole_number
 from sysid_nn.gp.kernel import Kernel, Pairs, Traced
 

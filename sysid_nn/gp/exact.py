@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.linalg import blas, lapack
 
-from sysid_nn.arrays import Array
+from sysid_nn.base.arrays import Array
 from sysid_nn.gp.kernel import Kernel, Pairs
 from sysid_nn.gp.posterior import (
     Posterior,

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import lapack, solve_triangular
 
-from sysid_nn.arrays import Array, Indices
+from sysid_nn.base.arrays import Array, Indices
+from sysid_nn.base.immutable import Immutable
 from sysid_nn.gp.kernel import Kernel, Pairs
-from sysid_nn.immutable import Immutable
 
 # Added to the diagonal as a share of its mean, the smallest that lets the factorisation through.
 JITTERS = (1e-12, 1e-10, 1e-8, 1e-6, 1e-4)

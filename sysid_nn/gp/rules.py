@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sysid_nn.arrays import Array, as_columns
+from sysid_nn.base.arrays import Array, as_columns
 from sysid_nn.errors import SettingError, whole_number
-from sysid_nn.gp.hyper import shown
-from sysid_nn.gp.kernel import Derived, Kernel, Pairs, Traced
+from sysid_nn.gp.kernel import Derived, Kernel, Pairs, Traced, shown
 
 _ROUNDING = 1e-9
 _MOST_CHECKED = 500

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import blas, lapack
 
-from sysid_nn.arrays import Array, Indices
+from sysid_nn.base.arrays import Array, Indices
 from sysid_nn.gp.kernel import Kernel, Pairs
 from sysid_nn.gp.posterior import (
     Posterior,

@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sysid_nn.arrays import Array
+from sysid_nn.base.arrays import Array
 from sysid_nn.errors import SettingError
 from sysid_nn.gp import exact
-from sysid_nn.gp.hyper import values_of
-from sysid_nn.gp.kernel import Kernel, White
+from sysid_nn.gp.kernel import Kernel, White, values_of
 from sysid_nn.gp.posterior import Posterior, Rows
-from sysid_nn.gp.search import Peak, maximise
 from sysid_nn.gp.sparse import Inducing, choose_points
+from sysid_nn.optimize.likelihood import Peak, maximise
 
 MOST_EXACT_ROWS = 3000
 MOST_POINTS = 1000

@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from sysid_nn.arrays import Array
+from sysid_nn.base.arrays import Array
 from sysid_nn.data.channels import Channels, quoted
 from sysid_nn.data.experiments import Scale, Signature
 from sysid_nn.data.record import Names
 from sysid_nn.errors import SettingError, positive_number
-from sysid_nn.linear.continuous import ProcessModel
-from sysid_nn.linear.forms import Process
-from sysid_nn.linear.minimal import minimal
-from sysid_nn.linear.polynomial import PolynomialModel
-from sysid_nn.linear.sampling import Rational, joined
-from sysid_nn.linear.statespace import StateSpaceModel
+from sysid_nn.linear.continuous.forms import Process
+from sysid_nn.linear.continuous.model import ProcessModel
+from sysid_nn.linear.polynomial.model import PolynomialModel
+from sysid_nn.linear.reduction import minimal
+from sysid_nn.linear.sampling import Rational, transfer_matrix
+from sysid_nn.linear.statespace.model import StateSpaceModel
 
 
 def idpoly(
@@ -178,7 +178,7 @@ def from_control(system: Any, *, u0: Any = 0.0, y0: Any = 0.0) -> StateSpaceMode
         ]
         if any(len(path.numerator) > len(path.denominator) for path in paths):
             raise SettingError("The system has more zeros than poles. Add poles to make it proper.")
-        plant = joined([path.realized() for path in paths], system.noutputs)
+        plant = transfer_matrix([path.realized() for path in paths], system.noutputs)
         plant = minimal(plant) if len(paths) > 1 else plant
     if system.dt is None and len(plant.A):
         raise SettingError(

@@ -7,21 +7,15 @@ from typing import TYPE_CHECKING, Any, Self, overload
 
 import numpy as np
 
-from sysid_nn.arrays import Array, complete_rows
+from sysid_nn.base.arrays import Array, complete_rows
+from sysid_nn.base.formatting import terms
+from sysid_nn.core.dynamics import System
+from sysid_nn.core.export import signal_names
+from sysid_nn.core.model import Model
 from sysid_nn.data.experiments import Records, Signature, as_records
 from sysid_nn.data.record import Data
-from sysid_nn.engine.start import System
-from sysid_nn.errors import (
-    SettingError,
-    plain_options,
-    positive_number,
-    whole_number,
-    within_limit,
-)
-from sysid_nn.export import signal_names
-from sysid_nn.formatting import terms
+from sysid_nn.errors import SettingError, plain_options, positive_number, whole_number, within_limit
 from sysid_nn.linear.realization import Realization
-from sysid_nn.model import Model
 
 if TYPE_CHECKING:
     import control
@@ -241,3 +235,14 @@ def safe_digits(coefficients: Array, roots: Callable[[Array], Any] = np.roots) -
         return 6
     exact = margins(17)
     return next(d for d in range(6, 18) if np.allclose(margins(d), exact, rtol=0.01, atol=1e-12))
+
+
+def plant_of(model: LinearModel) -> tuple[Realization, Array]:
+    """Return the realization, discrete or continuous as the model is, and dead times (ny, nu)."""
+    if model.dt:
+        scaled = model._realization(model.dt, False)
+        delays: Array = np.zeros(scaled.D.shape)
+    else:
+        scaled, delays = model._continuous()
+    signature = model.signature
+    return scaled.rescaled(1 / signature.u_scale.spread, signature.y_scale.spread), delays

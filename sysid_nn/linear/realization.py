@@ -1,16 +1,16 @@
 """The state-space form in which every linear model is run."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
 from numba import uint64
+from scipy.linalg import LinAlgError, solve_discrete_are
 
-from sysid_nn.arrays import Array, Indices, triangle
-from sysid_nn.compiled import INDICES, INT, compiled, reads, writes
-from sysid_nn.engine.dynamics import Trace
-from sysid_nn.engine.start import System
+from sysid_nn.base.arrays import Array, Indices, triangle
+from sysid_nn.base.compiled import INDICES, INT, compiled, reads, writes
+from sysid_nn.core.dynamics import System, Trace
 
 
 @compiled(INDICES, INDICES, reads(1), reads(1), reads(2), INT, writes(2))
@@ -155,3 +155,37 @@ class Realization:
 def showing_states(a: Array, b: Array) -> Realization:
     """Return the system whose outputs are its states."""
     return Realization(a, b, np.eye(len(a)), np.zeros(b.shape))
+
+
+def predictor_radius(model: Realization) -> float:
+    """Return the magnitude of the one-step predictor's slowest pole."""
+    transition = model.A if model.K is None else model.A - model.K @ model.C
+    return float(np.abs(np.linalg.eigvals(transition)).max())
+
+
+def with_stable_predictor(model: Realization) -> Realization:
+    """Return the model with the Kalman gain for the same noise spectrum, if its own is unstable."""
+    if model.K is None or predictor_radius(model) < 1:
+        return model
+    a, c, k, unit = model.A, model.C, model.K, np.eye(len(model.C))
+    try:
+        spread = solve_discrete_are(a.T, c.T, k @ k.T + 1e-8 * np.eye(len(a)), unit, s=k)
+    except (LinAlgError, ValueError):  # An unstable mode that no output shows.
+        return Realization(a, model.B, c, model.D, 0 * k)
+    gain = np.linalg.solve(c @ spread @ c.T + unit, (a @ spread @ c.T + k).T).T
+    return Realization(a, model.B, c, model.D, gain)
+
+
+def observer(plant: Realization) -> Realization:
+    """Return the plant with the K that suits white noise on its outputs: zero if it is stable."""
+    return with_stable_predictor(replace(plant, K=np.zeros(plant.C.T.shape)))
+
+
+def with_poles_within(model: Realization, radius: float) -> Realization:
+    """Return the model with its poles mirrored, or drawn in, to within `radius`."""
+    if model.radius <= radius:
+        return model
+    poles, modes = np.linalg.eig(model.A)
+    size = np.maximum(np.abs(poles), 1e-9)
+    poles = poles * np.minimum(np.minimum(size, 1 / size), radius) / size
+    return replace(model, A=((modes * poles) @ np.linalg.pinv(modes)).real)

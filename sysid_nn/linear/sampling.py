@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import block_diag, expm
 
-from sysid_nn.arrays import Array, Indices
-from sysid_nn.engine.dynamics import Trace
+from sysid_nn.base.arrays import Array, Indices
+from sysid_nn.core.dynamics import Trace
 from sysid_nn.linear.realization import Realization
 
 
@@ -80,7 +80,7 @@ def side_by_side(parts: Sequence[Realization], outputs: Sequence[int], ny: int) 
     return Realization(a, b, adding @ c, adding @ d)
 
 
-def joined(parts: Sequence[Realization], ny: int) -> Realization:
+def transfer_matrix(parts: Sequence[Realization], ny: int) -> Realization:
     """Join the single-channel systems from each input to the first output, then the second.."""
     nu = len(parts) // ny
     whole = side_by_side(parts, np.repeat(np.arange(ny), nu).tolist(), ny)
@@ -97,7 +97,7 @@ class Delayed(NamedTuple):
 
     @classmethod
     def of(cls, paths: Sequence[Rational], ny: int, dt: float) -> "Delayed":
-        """Sample paths that are ordered as in `joined`."""
+        """Sample paths that are ordered as in `transfer_matrix`."""
         parts, nu = [path.held(dt) for path in paths], len(paths) // ny
         core = side_by_side([p.core for p in parts], np.repeat(np.arange(ny), nu).tolist(), ny)
         lags = np.concatenate([part.lags for part in parts])

@@ -1,1 +1,1 @@
-"""Static nonlinearities, one file each, and how they are trained."""
+"""Static nonlinearities."""

@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 import numpy as np
 from numba import uint64
 
-from sysid_nn.arrays import Array
+from sysid_nn.base.arrays import Array
+from sysid_nn.core.loops import lean_row_function
 from sysid_nn.data.experiments import Scale
-from sysid_nn.engine.loops import lean_row_function
 from sysid_nn.nets.net import Net, Start
 
 

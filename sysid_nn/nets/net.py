@@ -5,11 +5,12 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from sysid_nn.arrays import Array, Indices, Mask
-from sysid_nn.compiled import Compiled
-from sysid_nn.data.experiments import Scale
+from sysid_nn.base.arrays import Array, Indices, Mask
+from sysid_nn.base.compiled import Compiled
+from sysid_nn.base.immutable import Immutable, contents
+from sysid_nn.data.experiments import Experiments, Scale, Signature
+from sysid_nn.data.regressors import Taps
 from sysid_nn.errors import plain
-from sysid_nn.immutable import Immutable, contents
 
 
 class Start(NamedTuple):
@@ -93,6 +94,20 @@ class Net(Immutable):
 
     def __hash__(self) -> int:
         return hash(type(self))
+
+
+class SelfFitting(Net):
+    """A nonlinearity that has no weights to train, and is fitted by a method of its own."""
+
+    def fit_rows(self, signature: Signature, x: Array, y: Array, flat: bool, **options: Any) -> Any:
+        """Return what `regress` does. `options` are those of its own that are not at defaults."""
+        raise NotImplementedError
+
+    def fit_narx(
+        self, experiments: Experiments, taps: Taps, selected: Indices, focus: str, **options: Any
+    ) -> Any:
+        """Return what `nlarx` does, likewise."""
+        raise NotImplementedError
 
 
 def some_rows(rng: np.random.Generator, most: int, *tables: Array) -> list[Array]:

@@ -9,11 +9,11 @@ from typing import Any, Literal
 import numpy as np
 from numba import uint64
 
-from sysid_nn.arrays import Array, Indices
+from sysid_nn.base.arrays import Array, Indices
+from sysid_nn.base.formatting import terms as written
+from sysid_nn.core.loops import lean_row_function
 from sysid_nn.data.experiments import Scale
-from sysid_nn.engine.loops import lean_row_function
 from sysid_nn.errors import whole_number
-from sysid_nn.formatting import terms as written
 from sysid_nn.nets.net import Net, Start, some_rows
 
 _LONGEST_EQUATION = 40

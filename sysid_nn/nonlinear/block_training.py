@@ -5,14 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from sysid_nn.arrays import Array
+from sysid_nn.base.arrays import Array
+from sysid_nn.core.graph import Graph
 from sysid_nn.data.experiments import Experiments, Records
-from sysid_nn.engine.graph import Graph
-from sysid_nn.linear.polynomial import PolynomialModel
-from sysid_nn.nets.candidate import Candidate, Wired, check_net, prior_of, with_net
-from sysid_nn.nets.descent import Prior
+from sysid_nn.fit.descent import Prior
+from sysid_nn.fit.task import Candidate, Settings, Trainee, check_net, prior_of, with_net
+from sysid_nn.linear.polynomial.model import PolynomialModel
 from sysid_nn.nets.net import Net, Start, some_rows
-from sysid_nn.nets.task import Settings
 from sysid_nn.nonlinear.blocks import BlockModel
 from sysid_nn.nonlinear.estimation import resting_runs, scaled_segments, train_on_free_runs
 
@@ -40,13 +39,13 @@ def fit_blocks(
     for net in nets.values():
         check_net(net, 1, 1)
 
-    def wired(graph: Graph) -> Wired:
-        return _levelled(Wired(graph, resting_runs(graph, experiments.segments)))
+    def trainee(graph: Graph) -> Trainee:
+        return _levelled(Trainee(graph, resting_runs(graph, experiments.segments)))
 
-    linear = wired(best_row)
+    linear = trainee(best_row)
 
     def begin(rng: np.random.Generator) -> list[Candidate]:
-        rows = [linear, *map(wired, other_rows(rng))]
+        rows = [linear, *map(trainee, other_rows(rng))]
         return [_with_nets(row, nets, rng) for row in rows]
 
     silent = bool(nets) and not any(net.replaces_linear_term for net in nets.values())
@@ -59,27 +58,27 @@ def fit_blocks(
     return BlockModel(structure=structure, labels=tuple(labels), ranges=ranges, **fields)
 
 
-def _signals(wired: Wired) -> Array:
-    graph = wired.graph
+def _signals(trainee: Trainee) -> Array:
+    graph = trainee.graph
     return np.concatenate(
-        [graph.signals(graph.parameters, run.state, run.u)[graph.depth :] for run in wired.runs]
+        [graph.signals(graph.parameters, run.state, run.u)[graph.depth :] for run in trainee.runs]
     )
 
 
-def _levelled(wired: Wired) -> Wired:
+def _levelled(trainee: Trainee) -> Trainee:
     """Fit the offsets and initial states, which a row of filters does not bring with it."""
-    stages = wired.graph.stages
+    stages = trainee.graph.stages
     # The outputs' go first; an inner offset moves a curve's input, and only an integrator needs it.
-    for first in (wired.graph.observed.start, 0):
+    for first in (trainee.graph.observed.start, 0):
         held = [
             (np.arange(len(s.parameters)) < s.linear.size) | (k < first)
             for k, s in enumerate(stages)
         ]
-        wired = wired.refitted(np.concatenate(held))
-    return wired
+        trainee = trainee.refitted(np.concatenate(held))
+    return trainee
 
 
-def _with_nets(linear: Wired, nets: Mapping[int, Net], rng: np.random.Generator) -> Candidate:
+def _with_nets(linear: Trainee, nets: Mapping[int, Net], rng: np.random.Generator) -> Candidate:
     signals, stages = _signals(linear), list(linear.graph.stages)
     left = -np.nan_to_num(linear.problem.errors(linear.x)).mean(axis=1, keepdims=True)
     starts: list[Start | None] = [None] * len(stages)
@@ -93,7 +92,7 @@ def _with_nets(linear: Wired, nets: Mapping[int, Net], rng: np.random.Generator)
             stage = replace(stage, linear=np.zeros((1, 0)), offset=level)
         stages[k] = with_net(stage, net, np.arange(1), start, silent=not net.replaces_linear_term)
     graph = replace(linear.graph, stages=tuple(stages))
-    return Candidate(Wired(graph, linear.runs), _holding_gains(graph, prior_of(graph, starts)))
+    return Candidate(Trainee(graph, linear.runs), _holding_gains(graph, prior_of(graph, starts)))
 
 
 def _holding_gains(graph: Graph, prior: Prior) -> Prior:

@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sysid_nn.arrays import Array
+from sysid_nn.base.arrays import Array
+from sysid_nn.base.immutable import stored_as
+from sysid_nn.core.graph import Stage, static_graph
 from sysid_nn.data.channels import Channels
 from sysid_nn.data.experiments import Scale, Signature
-from sysid_nn.engine.graph import Stage, static_graph
-from sysid_nn.immutable import stored_as
-from sysid_nn.linear.polynomial import PolynomialModel
-from sysid_nn.nets.function import StaticFunction
+from sysid_nn.linear.polynomial.model import PolynomialModel
+from sysid_nn.nonlinear.function import StaticFunction
 from sysid_nn.nonlinear.model import GraphModel
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class BlockModel(GraphModel, kw_only=True, stored_type="block"):
 
     def plot_blocks(self) -> "Figure":
         """Plot each filter's magnitude, and each curve over the range seen in estimation."""
-        from sysid_nn.plots.blocks import Panel, plot_blocks
+        from sysid_nn.plots.diagnostics import Panel, plot_blocks
 
         panels = []
         for stage, (label, block) in zip(self.graph.stages, self.blocks.items(), strict=True):

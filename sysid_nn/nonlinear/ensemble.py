@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy.linalg import block_diag
 
-from sysid_nn.arrays import Array
+from sysid_nn.base.arrays import Array
+from sysid_nn.core.export import nonlinear_system
+from sysid_nn.core.model import Model, Response
 from sysid_nn.data.experiments import Records
 from sysid_nn.data.record import Data
 from sysid_nn.errors import SettingError, plain_options, whole_number
-from sysid_nn.export import nonlinear_system
-from sysid_nn.linear.model import LinearModel
-from sysid_nn.linear.statespace import StateSpaceModel
-from sysid_nn.linear.transfer import plant_of
-from sysid_nn.model import Model, Response
+from sysid_nn.linear.model import LinearModel, plant_of
+from sysid_nn.linear.statespace.model import StateSpaceModel
 
 if TYPE_CHECKING:
     import control

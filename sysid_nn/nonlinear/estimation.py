@@ -6,42 +6,41 @@ from typing import Any
 
 import numpy as np
 
-from sysid_nn.arrays import Indices
+from sysid_nn.base.arrays import Indices
+from sysid_nn.core.dynamics import Run
+from sysid_nn.core.graph import Graph
 from sysid_nn.data.channels import quoted
 from sysid_nn.data.experiments import Records, Segment, Signature, as_records, unbroken
-from sysid_nn.engine.dynamics import Run
-from sysid_nn.engine.graph import Graph
 from sysid_nn.errors import SettingError
-from sysid_nn.nets.candidate import Candidate, Wired, prior_of, with_net
+from sysid_nn.fit.penalty import train
+from sysid_nn.fit.task import Candidate, Settings, Task, Trainee, prior_of, with_net
 from sysid_nn.nets.net import Net, Start
-from sysid_nn.nets.task import Settings, Task
-from sysid_nn.nets.train import train
-from sysid_nn.nonlinear.linear_start import feedback_radius
 from sysid_nn.nonlinear.model import states_about_rest, visited_states
+from sysid_nn.nonlinear.narx_start import feedback_radius
 
 # A memory is long if the record spans fewer time constants than this.
-_TIME_CONSTANTS = 20
+_SHOOTING_MEMORY = 20
 
 
 def train_on_free_runs(
     signature: Signature,
     begin: Callable[[np.random.Generator], Sequence[Candidate]],
-    linear: Wired | None,
+    linear: Trainee | None,
     tests: Sequence[Run],
     settings: Settings,
-) -> tuple[Wired, dict[str, Any]]:
+) -> tuple[Trainee, dict[str, Any]]:
     """Train on the simulation error, and return the result with the fields of a `GraphModel`.
 
     A net must beat the `linear` model, which the first start must equal, and be as safe.
     """
     task = Task(begin, "simulation", linear, tests)
-    wired, training = train(task, settings, signature.y_scale.spread)
-    fields = {"signature": signature, "training": training, "graph": wired.graph}
-    return wired, fields | states_about_rest(wired.graph, visited_states(wired))
+    trainee, training = train(task, settings, signature.y_scale.spread)
+    fields = {"signature": signature, "training": training, "graph": trainee.graph}
+    return trainee, fields | states_about_rest(trainee.graph, visited_states(trainee))
 
 
 def beside_linear(
-    linears: Sequence[Wired], net: Net, selected: Indices, start: Start
+    linears: Sequence[Trainee], net: Net, selected: Indices, start: Start
 ) -> list[Candidate]:
     """Return each one-stage linear model with a silent net beside it.
 
@@ -52,9 +51,9 @@ def beside_linear(
         graph = replace(
             graph, stages=(with_net(graph.stages[0], net, selected, start, silent=True),)
         )
-        rivals.append(Candidate(Wired(graph, runs), prior_of(graph, [start])))
+        rivals.append(Candidate(Trainee(graph, runs), prior_of(graph, [start])))
     longest = max(len(run.u) for run in linears[0].runs)
-    if feedback_radius(linears[0].graph.stages[0]) > np.exp(-_TIME_CONSTANTS / longest):
+    if feedback_radius(linears[0].graph.stages[0]) > np.exp(-_SHOOTING_MEMORY / longest):
         rivals.append(rivals[0]._replace(shooting=True))
     return rivals
 

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sysid_nn.arrays import Array, triangle
-from sysid_nn.engine.graph import Graph
-from sysid_nn.engine.start import System
+from sysid_nn.base.arrays import Array, triangle
+from sysid_nn.base.immutable import stored_as
+from sysid_nn.core.dynamics import System
+from sysid_nn.core.export import nonlinear_system
+from sysid_nn.core.graph import Graph
+from sysid_nn.core.model import Model
 from sysid_nn.errors import SettingError
-from sysid_nn.export import nonlinear_system
-from sysid_nn.immutable import stored_as
+from sysid_nn.fit.task import Trainee
 from sysid_nn.linear.realization import Realization
-from sysid_nn.linear.statespace import StateSpaceModel
-from sysid_nn.model import Model
-from sysid_nn.nets.candidate import Wired
+from sysid_nn.linear.statespace.model import StateSpaceModel
 from sysid_nn.optimize.minimize import minimize
 from sysid_nn.optimize.problem import Point, Triangular
 
@@ -91,10 +91,10 @@ class GraphModel(Model, kw_only=True):
         return System(self.graph, self.graph.parameters, self.rest, self.spread, False, True)
 
 
-def visited_states(wired: Wired) -> Array:
+def visited_states(trainee: Trainee) -> Array:
     """Return a sample of the states that a graph passes through on its runs."""
-    graph, stride = wired.graph, 1 + sum(len(run.u) for run in wired.runs) // _SAMPLED_STATES
-    tables = (graph.signals(graph.parameters, run.state, run.u) for run in wired.runs)
+    graph, stride = trainee.graph, 1 + sum(len(run.u) for run in trainee.runs) // _SAMPLED_STATES
+    tables = (graph.signals(graph.parameters, run.state, run.u) for run in trainee.runs)
     return np.concatenate(
         [graph.states_before(table, np.arange(graph.depth, len(table), stride)) for table in tables]
     )

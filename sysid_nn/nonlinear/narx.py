@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from sysid_nn.arrays import Array, complete_rows, stretches
+from sysid_nn.base.arrays import Array, complete_rows, stretches
+from sysid_nn.core.graph import Graph, Stage, apply_static, static_graph
 from sysid_nn.data.experiments import Scale
 from sysid_nn.data.regressors import Taps
-from sysid_nn.engine.graph import Graph, Stage, apply_static, static_graph
-from sysid_nn.nets.function import physical_weights
+from sysid_nn.nonlinear.function import physical_weights
 from sysid_nn.nonlinear.model import GraphModel
 
 

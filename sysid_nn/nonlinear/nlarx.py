@@ -1,4 +1,8 @@
-"""`nlarx`: a net on past inputs and outputs."""
+"""`nlarx`: a net on past inputs and outputs, or on their increments.
+
+A free pole near 1 drifts, and a net cannot see a velocity in two nearly equal positions. The net
+of the increments is linear in its inputs, so it can be rewritten as an ordinary one on the levels.
+"""
 
 from __future__ import annotations
 
@@ -8,30 +12,32 @@ from typing import Any, Literal
 
 import numpy as np
 
-from sysid_nn.arrays import Indices, bridged
+from sysid_nn.base.arrays import Indices, bridged
+from sysid_nn.core.graph import Graph, Stage
 from sysid_nn.data.excitation import check_informative
-from sysid_nn.data.experiments import Experiments, Records, Segment
+from sysid_nn.data.experiments import Experiments, Records, Segment, Signature, as_records
+from sysid_nn.data.record import Data
 from sysid_nn.data.regressors import Lags, Orders, Regressors, Taps
-from sysid_nn.engine.graph import Graph, Stage
 from sysid_nn.errors import SettingError, one_of
-from sysid_nn.estimator import Loss, estimator
-from sysid_nn.nets.candidate import Candidate, Wired, check_net
-from sysid_nn.nets.gp import GP
-from sysid_nn.nets.mlp import Layered
-from sysid_nn.nets.net import Net
-from sysid_nn.nets.regress import static_start, train_static
-from sysid_nn.nets.sigmoid import SigmoidNet
-from sysid_nn.nets.task import Penalty, Settings, Task
+from sysid_nn.fit.estimator import Loss, estimator
+from sysid_nn.fit.task import Candidate, Penalty, Settings, Task, Trainee, check_net
+from sysid_nn.nets.layered import Layered, SigmoidNet
+from sysid_nn.nets.net import Net, SelfFitting
 from sysid_nn.nonlinear.estimation import (
     beside_linear,
     scaled_segments,
     selected_taps,
     train_on_free_runs,
 )
-from sysid_nn.nonlinear.integrating import increments, summed
-from sysid_nn.nonlinear.linear_start import linear_starts, measured_runs
-from sysid_nn.nonlinear.measured_lags import SAMPLED_ROWS, measured_states, one_step_rows
 from sysid_nn.nonlinear.narx import NarxModel
+from sysid_nn.nonlinear.narx_start import (
+    SAMPLED_ROWS,
+    linear_starts,
+    measured_runs,
+    measured_states,
+    one_step_rows,
+)
+from sysid_nn.nonlinear.regress import static_start, train_static
 from sysid_nn.optimize.minimize import Method
 
 
@@ -87,11 +93,8 @@ def nlarx(
         nonlinear, taps.labels(signature.outputs.names + signature.inputs.names)
     )
     check_informative(experiments, taps)
-    if isinstance(net, GP):
-        from sysid_nn.nonlinear.gp_fit import fit_gp_narx
-
-        net.refuse(settings, 300, test=test)
-        return fit_gp_narx(net, experiments, taps, selected, focus, starts, seed)
+    if isinstance(net, SelfFitting):
+        return net.fit_narx(experiments, taps, selected, focus, **settings.changed(300, test=test))
     check_net(net, len(selected), experiments.n_outputs)
     tests = scaled_segments(signature, increments(test) if integrating and test else test)
     # A time series has no input to simulate from.
@@ -127,8 +130,8 @@ def _fit_one_step(
         "prediction",
         test=[one_step_rows(tests, taps)] if tests else [],
     )
-    wired, training = train_static(task, net, settings, signature.y_scale.spread)
-    graph = _fed_back(wired.graph.stages[0], taps, experiments.n_inputs)
+    trainee, training = train_static(task, net, settings, signature.y_scale.spread)
+    graph = _fed_back(trainee.graph.stages[0], taps, experiments.n_inputs)
     fields = {"signature": signature, "training": training, "graph": graph}
     return fields | measured_states(graph, segments)
 
@@ -150,8 +153,8 @@ def _fit_free_run(
         one_step, start = static_start(rows, net, selected, True, rng)
         rivals = beside_linear(linears, net, selected, start)
         if start.weights[start.outer].any():
-            graph = _fed_back(one_step.wired.graph.stages[0], taps, experiments.n_inputs)
-            rivals.append(Candidate(Wired(graph, measured_runs(graph, segments)), one_step.prior))
+            graph = _fed_back(one_step.trainee.graph.stages[0], taps, experiments.n_inputs)
+            rivals.append(Candidate(Trainee(graph, measured_runs(graph, segments)), one_step.prior))
         return rivals
 
     return train_on_free_runs(signature, begin, best, measured_runs(best.graph, tests), settings)[1]
@@ -161,4 +164,37 @@ def _fed_back(stage: Stage, taps: Taps, n_inputs: int) -> Graph:
     """Return the graph in which a static function's inputs are these taps."""
     return Graph(
         (replace(stage, channels=taps.channels, lags=taps.lags),), n_inputs, stage.n_outputs
+    )
+
+
+def increments(data: Records) -> list[Data]:
+    """Return each record with `y(t) - y(t-1)` as its outputs."""
+    return [r.replace(y=np.diff(r.y, axis=0, prepend=np.nan)) for r in as_records(data)]
+
+
+def summed(graph: Graph, net: Layered, steps: Signature, levels: Signature) -> Graph:
+    """Return the NARX graph of the levels, given that of their steps; the input scales agree."""
+    stage, ny = graph.stages[0], graph.n_outputs
+    given = list(zip(stage.channels.tolist(), stage.lags.tolist(), strict=True))
+    older = {(channel, lag + 1) for channel, lag in given if channel < ny}
+    taps = sorted({*given, *older, *((channel, 1) for channel in range(ny))})
+    step_size = steps.y_scale.spread / levels.y_scale.spread
+    mean_step = steps.y_scale.centre / steps.y_scale.spread
+    # The regressors of the steps are `mixing @ taps + shift`.
+    mixing, shift = np.zeros((len(given), len(taps))), np.zeros(len(given))
+    for row, (channel, lag) in enumerate(given):
+        mixing[row, taps.index((channel, lag))] = 1.0
+        if channel < ny:
+            mixing[row, taps.index((channel, lag + 1))] = -1.0
+            mixing[row], shift[row] = mixing[row] / step_size[channel], -mean_step[channel]
+    linear = step_size[:, None] * (stage.linear @ mixing)
+    linear[range(ny), [taps.index((channel, 1)) for channel in range(ny)]] += 1.0
+    offset = step_size * (stage.offset + stage.linear @ shift + mean_step)
+    selected = np.flatnonzero(mixing[stage.selected].any(axis=0))
+    weights = net.composed(
+        stage.weights, mixing[np.ix_(stage.selected, selected)], shift[stage.selected], step_size
+    )
+    channels, lags = np.array(taps).T
+    return replace(
+        graph, stages=(Stage(channels, lags, linear, offset, net, selected, weights, stage.fixed),)
     )

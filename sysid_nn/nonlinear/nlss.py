@@ -7,20 +7,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from sysid_nn.arrays import Array, Indices
+from sysid_nn.base.arrays import Array, Indices
+from sysid_nn.core.dynamics import Run
+from sysid_nn.core.graph import Graph, Stage
 from sysid_nn.data.experiments import Experiments, Records, Segment, Signature, as_records
 from sysid_nn.data.regressors import Orders, order_matrix
-from sysid_nn.engine.dynamics import Run
-from sysid_nn.engine.graph import Graph, Stage
 from sysid_nn.errors import MOST_UNKNOWNS, DataError, whole_number, within_limit
-from sysid_nn.estimator import Loss, estimator
+from sysid_nn.fit.estimator import Loss, estimator
+from sysid_nn.fit.holdout import early_part
+from sysid_nn.fit.task import Candidate, Penalty, Settings, Trainee, check_net
 from sysid_nn.linear.realization import Realization
-from sysid_nn.linear.ssest import ssest
-from sysid_nn.nets.candidate import Candidate, Wired, check_net
-from sysid_nn.nets.holdout import early_part
+from sysid_nn.linear.statespace.ssest import ssest
+from sysid_nn.nets.layered import SigmoidNet
 from sysid_nn.nets.net import Net, some_rows
-from sysid_nn.nets.sigmoid import SigmoidNet
-from sysid_nn.nets.task import Penalty, Settings
 from sysid_nn.nonlinear.estimation import (
     beside_linear,
     resting_runs,
@@ -89,7 +88,7 @@ def nlss(
         Run(u, y, np.append(run.state, np.repeat(u[0], delays)))
         for run, (u, y) in zip(trained.runs, experiments.segments, strict=True)
     ]
-    states = states_about_rest(graph, visited_states(Wired(graph, runs)))
+    states = states_about_rest(graph, visited_states(Trainee(graph, runs)))
     fields.update(states, graph=graph)
     return NeuralStateSpaceModel(**fields)
 
@@ -127,11 +126,11 @@ def _delayed(segments: Sequence[Segment], delays: Indices) -> list[Segment]:
     return [Segment(_shifted(u, delays), y) for u, y in segments]
 
 
-def _linear_starts(plant: Realization, segments: Sequence[Segment]) -> list[Wired]:
+def _linear_starts(plant: Realization, segments: Sequence[Segment]) -> list[Trainee]:
     """Return the linear model, then one with its poles drawn well in; see `linear_starts`."""
     plant = _without_idle_memory(plant, segments)
     damped = Realization(plant.A * 0.8 / max(plant.radius, 0.8), plant.B, plant.C, plant.D)
-    return [_rebased(_refitted(_wired(each, segments))) for each in (plant, damped)]
+    return [_rebased(_refitted(_trainee(each, segments))) for each in (plant, damped)]
 
 
 def _without_idle_memory(plant: Realization, segments: Sequence[Segment]) -> Realization:
@@ -141,8 +140,8 @@ def _without_idle_memory(plant: Realization, segments: Sequence[Segment]) -> Rea
         return plant
 
     def cost(candidate: Realization) -> float:
-        wired = _refitted(early_part(_wired(candidate, segments)))
-        return wired.problem(wired.x).cost
+        trainee = _refitted(early_part(_trainee(candidate, segments)))
+        return trainee.problem(trainee.x).cost
 
     allowed = 1.05 * cost(plant)
     for pole in poles[(np.abs(poles) > 0.9) & (poles.imag >= 0)]:
@@ -153,26 +152,26 @@ def _without_idle_memory(plant: Realization, segments: Sequence[Segment]) -> Rea
     return plant
 
 
-def _wired(plant: Realization, segments: Sequence[Segment]) -> Wired:
+def _trainee(plant: Realization, segments: Sequence[Segment]) -> Trainee:
     (ny, nu), n = plant.D.shape, len(plant.A)
     channels, lags = np.append(np.arange(n), n + ny + np.arange(nu)), np.repeat([1, 0], [n, nu])
     stage = Stage(
         channels, lags, np.block([[plant.A, plant.B], [plant.C, plant.D]]), np.zeros(n + ny)
     )
     graph = Graph((stage,), nu, ny)
-    return Wired(graph, resting_runs(graph, segments))
+    return Trainee(graph, resting_runs(graph, segments))
 
 
-def _refitted(wired: Wired) -> Wired:
+def _refitted(trainee: Trainee) -> Trainee:
     """Fit the offsets, the initial states and the outputs' gains, which moves no pole."""
-    stage, n = wired.graph.stages[0], wired.graph.n_free_states
+    stage, n = trainee.graph.stages[0], trainee.graph.n_free_states
     held = np.arange(stage.parameters.size) < n * stage.linear.shape[1]
-    return wired.refitted(held)
+    return trainee.refitted(held)
 
 
-def _rebased(wired: Wired) -> Wired:
+def _rebased(trainee: Trainee) -> Trainee:
     """Change to states that are white on these runs, ordered by how much the outputs show them."""
-    graph, visited = wired.graph, visited_states(wired)
+    graph, visited = trainee.graph, visited_states(trainee)
     stage, n, mean = graph.stages[0], graph.n_free_states, visited.mean(axis=0)
     _, sizes, directions = np.linalg.svd(
         np.vstack([visited - mean, np.zeros((n, n))]), full_matrices=False
@@ -180,7 +179,7 @@ def _rebased(wired: Wired) -> Wired:
     basis = directions.T * np.maximum(sizes, 1e-9 * sizes[0] + 1e-30) / np.sqrt(len(visited))
     seen = np.concatenate(
         list(
-            graph.trace(graph.parameters, mean, wired.runs[0].u[:1].repeat(50 * n, 0)).jacobian(
+            graph.trace(graph.parameters, mean, trainee.runs[0].u[:1].repeat(50 * n, 0)).jacobian(
                 n, False
             )
         )
@@ -195,15 +194,16 @@ def _rebased(wired: Wired) -> Wired:
     graph = Graph(
         (Stage(stage.channels, stage.lags, linear, offset),), graph.n_inputs, graph.n_outputs
     )
-    return Wired(
-        graph, [run._replace(state=np.linalg.solve(basis, run.state - mean)) for run in wired.runs]
+    return Trainee(
+        graph,
+        [run._replace(state=np.linalg.solve(basis, run.state - mean)) for run in trainee.runs],
     )
 
 
-def _taps_and_errors(wired: Wired) -> tuple[Array, Array]:
+def _taps_and_errors(trainee: Trainee) -> tuple[Array, Array]:
     """Return the states and inputs at each sample, and what is left to learn for each channel."""
-    graph, n = wired.graph, wired.graph.n_free_states
-    tables = [graph.signals(graph.parameters, run.state, run.u) for run in wired.runs]
+    graph, n = trainee.graph, trainee.graph.n_free_states
+    tables = [graph.signals(graph.parameters, run.state, run.u) for run in trainee.runs]
     taps = np.concatenate([np.hstack([t[:-1, :n], t[1:, graph.n_computed :]]) for t in tables])
-    left = -np.nan_to_num(wired.problem.errors(wired.x))
+    left = -np.nan_to_num(trainee.problem.errors(trainee.x))
     return taps, np.hstack([np.roll(left, -1, axis=0) @ graph.stages[0].linear[n:, :n], left])

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sysid_nn.arrays import Array
+from sysid_nn.base.arrays import Array
+from sysid_nn.base.filtering import filtered
+from sysid_nn.core.graph import Graph, Stage
 from sysid_nn.data.experiments import Experiments, Records
-from sysid_nn.engine.graph import Graph, Stage
 from sysid_nn.errors import whole_number
-from sysid_nn.estimator import Loss, estimator
-from sysid_nn.linear.filtering import filtered
-from sysid_nn.linear.oe import oe
+from sysid_nn.fit.estimator import Loss, estimator
+from sysid_nn.fit.task import Penalty, Settings
+from sysid_nn.linear.polynomial.estimators import oe
+from sysid_nn.nets.layered import SigmoidNet
 from sysid_nn.nets.net import Net
-from sysid_nn.nets.sigmoid import SigmoidNet
-from sysid_nn.nets.task import Penalty, Settings
 from sysid_nn.nonlinear.block_training import fit_blocks, scaled_numerators
 from sysid_nn.nonlinear.blocks import BlockModel, filter_stage, static_stage
 from sysid_nn.optimize.minimize import Method

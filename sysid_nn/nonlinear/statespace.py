@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from sysid_nn.data.experiments import Scale, Signature
-from sysid_nn.nets.function import physical_weights
+from sysid_nn.nonlinear.function import physical_weights
 from sysid_nn.nonlinear.model import GraphModel
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sysid_nn.arrays import Array
+from sysid_nn.base.arrays import Array
 from sysid_nn.errors import DataError, SettingError, plain_options, positive_number, whole_number
 from sysid_nn.optimize.minimize import DampingRule, Method, Solution, minimize
 from sysid_nn.optimize.problem import NormalEquations, Point, Problem, Quadratic, Triangular

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 
-from sysid_nn.arrays import Array
+from sysid_nn.base.arrays import Array
 from sysid_nn.errors import SettingError, one_of
 from sysid_nn.optimize.problem import Problem, Quadratic
 
@@ -64,7 +64,7 @@ class Solution:
 
     def plot(self) -> "Figure":
         """Plot the history."""
-        from sysid_nn.plots.training import plot_iterations
+        from sysid_nn.plots.diagnostics import plot_iterations
 
         return plot_iterations(*np.array(self.steps).T)
 

@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 import numpy as np
 from scipy.linalg import lapack
 
-from sysid_nn.arrays import Array, triangle
+from sysid_nn.base.arrays import Array, triangle
 
 
 class Quadratic(Protocol):

@@ -1,14 +1,17 @@
-"""Signals against time."""
+"""Signals against time or an input: records, their faults, comparisons and bands."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from sysid_nn.arrays import Array
+from sysid_nn.base.arrays import Array, Mask, stretches
 from sysid_nn.plots.style import MEASURED, colour, legend, panels, text, thinned
+
+_COLOUR_OF = {"spikes": 1, "clipped": 3, "frozen": 2, "missing": 4}
+_MOST_POINTS = 4000
 
 
 class Curve(NamedTuple):
@@ -70,3 +73,54 @@ def _limit_view(axes: Axes, measured: Array) -> None:
     if len(measured) and (reach := 0.5 * np.ptp(measured)) > 0:
         low, high = axes.get_ylim()
         axes.set_ylim(max(low, measured.min() - reach), min(high, measured.max() + reach))
+
+
+def plot_faults(
+    figure: Figure, time: Array, table: Array, marks: Sequence[Mapping[str, Mask]]
+) -> Figure:
+    """Mark each column's faulty samples in its panel, and shade its gaps."""
+    for axes, signal, own in zip(figure.axes, table.T, marks, strict=True):
+        handles: list[object] = []
+        for kind, mask in own.items():
+            shade = colour(_COLOUR_OF[kind])
+            if kind == "missing":
+                spans = [(time[r.start], time[r.stop - 1] - time[r.start]) for r in stretches(mask)]
+                full_height = axes.get_xaxis_transform()
+                handles.append(
+                    axes.broken_barh(spans, (0, 1), transform=full_height, color=shade, alpha=0.4)
+                )
+            else:
+                points = thinned(time, np.where(mask, signal, np.nan))
+                handles += axes.plot(*points, "o", color=shade, markersize=3)
+        if handles:
+            legend(axes, handles, list(own))
+    return figure
+
+
+def plot_bands(
+    x: Array,
+    mean: Array,
+    spreads: Mapping[str, Array],
+    measured: tuple[Array, Array] | None,
+    x_label: str,
+    labels: Sequence[str],
+) -> Figure:
+    """Plot each column of `mean` with a 95% band for each standard deviation, widest first."""
+    figure, grid = panels(len(labels), height=3.2 if len(labels) == 1 else 2.2)
+    firsts = np.arange(0, len(x), 1 + len(x) // _MOST_POINTS)
+    for k, (axes, label) in enumerate(zip(grid[:, 0], labels, strict=True)):
+        shown = {"mean": axes.plot(*thinned(x, mean[:, k]), color=colour(0), linewidth=1.2)[0]}
+        for depth, (name, spread) in enumerate(spreads.items(), start=1):
+            low = np.fmin.reduceat(mean[:, k] - 1.96 * spread[:, k], firsts)
+            high = np.fmax.reduceat(mean[:, k] + 1.96 * spread[:, k], firsts)
+            shown[f"95% band of {name}"] = axes.fill_between(
+                x[firsts], low, high, color=colour(0), alpha=0.1 + 0.12 * depth, linewidth=0
+            )
+        if measured is not None:
+            size = 8 if len(measured[0]) < 100 else 2
+            dots = thinned(measured[0], measured[1][:, k])
+            shown["measured"] = axes.plot(*dots, ".", color=MEASURED, markersize=size)[0]
+        axes.set_ylabel(text(label))
+        legend(axes, list(shown.values()), list(shown))
+    grid[-1, 0].set_xlabel(text(x_label))
+    return figure

@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from sysid_nn.arrays import Array
+from sysid_nn.base.arrays import Array
 
 MEASURED = "0.25"
 # Okabe and Ito's palette, which colour-blind readers can tell apart.

@@ -11,19 +11,19 @@ import jinja2
 import pandas as pd
 
 from sysid_nn import __version__
+from sysid_nn.analysis.compare import Models, compare, named_models
+from sysid_nn.base.files import FilePath, write_file
+from sysid_nn.core.model import Model
 from sysid_nn.data.experiments import Records, as_records
 from sysid_nn.data.record import Data
 from sysid_nn.errors import plain_options
-from sysid_nn.files import FilePath, write_file
-from sysid_nn.model import Model
 from sysid_nn.report import sections
-from sysid_nn.validation.compare import Models, compare, named_models
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class Search(NamedTuple):
+class SearchSummary(NamedTuple):
     """What a search adds to a report."""
 
     verdict: Sequence[str]
@@ -57,7 +57,7 @@ def write_page(
     estimation: list[Data],
     horizon: int | None,
     warmup: int | None,
-    search: Search | None,
+    search: SearchSummary | None,
 ) -> None:
     """Write the page. Every piece of text is escaped by the template."""
     result = compare(validation, models, horizon, warmup)

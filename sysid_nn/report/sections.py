@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from sysid_nn.analysis.compare import Comparison, compare
+from sysid_nn.analysis.inspection import inspect
+from sysid_nn.analysis.resid import resid
+from sysid_nn.analysis.responses import bode, pzmap, step
+from sysid_nn.core.model import Model
 from sysid_nn.data.experiments import matched
-from sysid_nn.data.health import inspect
 from sysid_nn.data.record import Data
 from sysid_nn.errors import SysidError
 from sysid_nn.linear.model import LinearModel
-from sysid_nn.linear.responses import bode, pzmap, step
-from sysid_nn.model import Model
-from sysid_nn.validation.compare import Comparison, compare
-from sysid_nn.validation.resid import resid
 
 _HORIZONS = (1, 5, 20)
 _MOST_RECORDS_SHOWN = 3

@@ -1,0 +1,1 @@
+"""What data and models show: scores, residuals, spectra, responses, delays and orders."""

@@ -1,0 +1,233 @@
+"""`compare`: models against measured outputs, by percent fit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from html import escape
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from sysid_nn.base.arrays import Array, Mask
+from sysid_nn.base.formatting import by_name
+from sysid_nn.core.model import Model
+from sysid_nn.data.channels import Channels
+from sysid_nn.data.experiments import Records, as_records, matched, unbroken
+from sysid_nn.data.faults import harmful_spikes
+from sysid_nn.data.record import Data
+from sysid_nn.errors import DataError, SettingError, plain_options, whole_number
+from sysid_nn.metrics import fit_percent, rmse
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Models: TypeAlias = Model | Sequence[Model] | Mapping[str, Model]
+# By how much rounding can move a double integrator's poles.
+_ROUNDING = 1e-6
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """Scores with a row a model and a column an output, and the signals behind them.
+
+    `measured` and each of `responses` are (N, ny), experiments end to end, and `scored` marks the
+    rows that count. `diverged` gives the sample at which a model blew up. For a k-step comparison,
+    `baseline` is the fit of repeating the output measured k samples before. `cautions` say which
+    models are unstable, or were run beyond the range that they were fitted to.
+    """
+
+    fit: pd.DataFrame
+    rmse: pd.DataFrame
+    time: Array
+    measured: Array
+    scored: Mask
+    responses: dict[str, Array]
+    diverged: dict[str, int]
+    baseline: pd.Series[float] | None
+    channels: Channels
+    method: str
+    time_label: str
+    cautions: tuple[str, ...]
+
+    @property
+    def ranking(self) -> list[str]:
+        """The models' names, best mean fit first."""
+        return list(self.fit.mean(axis=1).sort_values(ascending=False, kind="stable").index)
+
+    def plot(self, *, errors: bool = False) -> Figure:
+        """Plot the measured outputs with each model's, and the `errors` below them if asked."""
+        from sysid_nn.plots.signals import Curve, plot_comparison
+
+        curves = [
+            Curve(outputs, [f"{name}: {self._shown(name, fit)}" for fit in self._fits(name)])
+            for name, outputs in self.responses.items()
+        ]
+        title = self.method.replace("; ", "\n")
+        return plot_comparison(
+            self.time, self.measured, curves, self.channels.labels, title, errors, self.time_label
+        )
+
+    def table(self) -> pd.DataFrame:
+        """Return the fits as text, best first."""
+        rows = {name: [self._shown(name, fit) for fit in self._fits(name)] for name in self.ranking}
+        if self.baseline is not None:
+            rows["(repeat the last output)"] = [self._shown("", fit) for fit in self.baseline]
+        return pd.DataFrame(list(rows.values()), list(rows), self.fit.columns)
+
+    def _notes(self) -> list[str]:
+        """Return the cautions, and point out spikes that the best model does not have too."""
+        best = self.responses[self.ranking[0]]
+        count = harmful_spikes(np.nan_to_num(best), self.measured)[self.scored].sum()
+        remedy = "If they are faults, use data.despike(), or --despike in a command."
+        spikes = [f"{count} spike(s) in the outputs lower the fits. {remedy}"] if count else []
+        return [*self.cautions, *spikes]
+
+    def _fits(self, name: str) -> Array:
+        return np.asarray(self.fit.loc[name])
+
+    def _shown(self, name: str, fit: float) -> str:
+        if name in self.diverged:
+            return f"diverged at sample {self.diverged[name]}"
+        return "undefined" if np.isnan(fit) else f"{fit:.2f}%" if fit > -1e5 else f"{fit:.2g}%"
+
+    def __repr__(self) -> str:
+        return "\n".join([self.method, self.table().to_string(), *self._notes()])
+
+    def _repr_html_(self) -> str:
+        notes = "".join(f"<p>{escape(note)}</p>" for note in self._notes())
+        return f"<p>{self.method}</p>{self.table().to_html()}{notes}"
+
+
+@plain_options
+def compare(
+    data: Records, models: Models, horizon: int | None = None, warmup: int | None = None
+) -> Comparison:
+    """Score models by `100 (1 - |y - y_hat| / |y - mean(y)|)` on each output.
+
+    They run free, or predict `horizon` samples ahead. With `warmup=n` only the first n outputs of
+    each segment set the initial state, and they are not scored. Experiments are pooled.
+
+    >>> from sysid_nn import datasets, oe
+    >>> est, val = datasets.mr_damper().split(2000)
+    >>> compare(val, {"linear": oe(est, 4, 2)}).fit.shape
+    (1, 1)
+    """
+    records, named = as_records(data), named_models(models)
+    first = records[0]
+    if not all(record.outputs for record in records):
+        raise DataError("The data has no output to compare with. Give it a y, or use simulate.")
+    if isinstance(horizon, Model):
+        raise SettingError("Give several models as one list: compare(data, [first, second]).")
+    if horizon is not None:
+        whole_number("horizon", horizon, 1)
+    pairs = [matched(record, first.input_channels, first.output_channels, 0) for record in records]
+    scored = np.concatenate([_scored_rows(u, warmup) for u, _ in pairs])
+    measured = np.concatenate([y for _, y in pairs])
+    if np.isnan(measured[scored]).all():
+        raise DataError(
+            f"None of the {len(measured)} samples is left to score after the warm-up and the "
+            "missing ones. Shorten the warm-up, or use a longer record."
+        )
+    responses: dict[str, Array] = {}
+    diverged: dict[str, int] = {}
+    covered = np.zeros((len(named), len(first.outputs)), dtype=bool)
+    for row, (name, model) in enumerate(named.items()):
+        columns = model.signature.outputs.positions_in(first.output_channels, "output")
+        covered[row, columns] = True
+        responses[name] = np.full(measured.shape, np.nan)
+        responses[name][:, columns], at = _respond(model, records, horizon, warmup)
+        diverged |= {} if at is None else {name: at}
+    kept = np.asarray(covered.any(axis=0))
+    channels = _subset(first.output_channels, kept)
+    target = measured[scored]
+
+    def frame(scores: list[Array], if_diverged: float) -> pd.DataFrame:
+        table = np.array(scores)
+        table[[name in diverged for name in named]] = if_diverged
+        return pd.DataFrame(np.where(covered, table, np.nan)[:, kept], list(named), channels.names)
+
+    baseline = None
+    if horizon is not None:
+        repeated = np.concatenate([_repeated(y, horizon) for _, y in pairs])[scored]
+        fits = fit_percent(np.where(np.isnan(repeated), np.nan, target), repeated)
+        baseline = pd.Series(fits[kept], channels.names)
+    steps = np.repeat([record.dt for record in records], list(map(len, records)))
+    return Comparison(
+        fit=frame([fit_percent(target, y[scored]) for y in responses.values()], -np.inf),
+        rmse=frame([rmse(target, y[scored]) for y in responses.values()], np.inf),
+        time=first.start + steps.cumsum() - first.dt,
+        measured=measured[:, kept],
+        scored=scored,
+        responses={name: y[:, kept] for name, y in responses.items()},
+        diverged=diverged,
+        baseline=baseline,
+        channels=channels,
+        time_label=first.time_label,
+        cautions=tuple(_cautions(named, records)),
+        method=_method(int(scored.sum()), len(records), horizon, warmup),
+    )
+
+
+def named_models(models: Models) -> dict[str, Model]:
+    """Return one model, a list or a dict as a dict; twins in a list are numbered."""
+    return by_name(
+        models,
+        Model,
+        "Give a model, a list of models or a dict of them, after the data. A python-control "
+        "system needs sn.from_control first.",
+    )
+
+
+def _cautions(models: Mapping[str, Model], records: list[Data]) -> Iterator[str]:
+    for name, model in models.items():
+        if guessing := model._guessing_on(records):
+            yield f"{name}: {guessing}"
+        if (radius := model._radius(records[0].dt)) > 1 + _ROUNDING:
+            yield (
+                f"{name} is unstable at its operating point: a deviation doubles every "
+                f"{np.log(2) / np.log(radius):.3g} samples, which a fitted initial state can hide."
+            )
+
+
+def _respond(
+    model: Model, records: list[Data], horizon: int | None, warmup: int | None
+) -> tuple[Array, int | None]:
+    responses = [model.respond(record, horizon, warmup) for record in records]
+    firsts = np.cumsum([0, *map(len, records)])
+    blow_ups = (
+        int(first + response.diverged_at)
+        for first, response in zip(firsts, responses, strict=False)
+        if response.diverged_at is not None
+    )
+    return np.concatenate([response.outputs for response in responses]), next(blow_ups, None)
+
+
+def _scored_rows(u: Array, warmup: int | None) -> Mask:
+    scored = np.zeros(len(u), dtype=bool)
+    for rows in unbroken(u):
+        scored[rows][0 if warmup is None else whole_number("warmup", warmup) :] = True
+    return scored
+
+
+def _repeated(y: Array, horizon: int) -> Array:
+    repeated = np.full(y.shape, np.nan)
+    repeated[horizon:] = y[:-horizon]
+    return repeated
+
+
+def _subset(channels: Channels, kept: Mask) -> Channels:
+    names, units = (
+        tuple(np.array(texts)[kept].tolist()) for texts in (channels.names, channels.units)
+    )
+    return Channels(names, units, channels.named)
+
+
+def _method(n_scored: int, n_records: int, horizon: int | None, warmup: int | None) -> str:
+    run = "free-run simulation" if horizon is None else f"{horizon}-step prediction"
+    records = f" in {n_records} experiments" if n_records > 1 else ""
+    start = "initial state fitted on the whole record"
+    if warmup is not None:
+        start = f"initial state from {warmup} warm-up sample(s)" if warmup else "started at rest"
+    return f"Percent fit of {run} on {n_scored} samples{records}; {start}"

@@ -1,0 +1,123 @@
+"""The statistical tests of one output's errors. Each allows for their colour, and for gaps."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from scipy.fft import irfft, next_fast_len, rfft
+from scipy.linalg import toeplitz
+from scipy.special import chdtrc, stdtr
+
+from sysid_nn.base.arrays import Array
+from sysid_nn.base.statistics import chance_of_squares
+from sysid_nn.data.lagged import autoregression, lagged_products
+from sysid_nn.metrics import correlation_time
+
+# In units of the output's spread: errors below it are those of arithmetic, not of the model.
+EXACT = 1e-6
+# Samples over which the errors may be correlated.
+_LONGEST_COLOUR = 30_000
+# Errors that stay above the output's own variation count as at least this many independent ones.
+_FEWEST_INDEPENDENT = 10
+
+
+class Source(NamedTuple):
+    """A signal of zero mean and unit norm, or all zeros; its power spectrum and autocorrelation."""
+
+    values: Array
+    power: Array
+    correlation: Array
+
+    @classmethod
+    def of(cls, signal: Array, lags: int) -> "Source":
+        """Return the source for a signal with gaps."""
+        values = _normalised(signal, 1e-12)
+        size = _padded_size(len(values))
+        power = np.square(np.abs(rfft(values, size)))
+        return cls(values, power, irfft(power, size)[: lags + 1])
+
+
+def curves_of(signal: Array, lags: int) -> Iterator[Source]:
+    """Yield an odd and an even function of a signal, less what a straight line explains of each."""
+    line = np.where(np.isnan(signal), np.nan, _normalised(signal, 1e-12))
+    # Bounded, so that a few extreme samples cannot carry a test.
+    squashed = np.tanh(line * np.sqrt(np.sum(~np.isnan(line))))
+    for curve in (squashed, squashed**2):
+        left = curve - line * np.nansum(line * curve)
+        # A signal of two values has no curve.
+        if np.nanstd(left) > EXACT:
+            yield Source.of(left, lags)
+
+
+class ErrorTests:
+    """Errors with gaps, of a model that had `parameters` fitted to `samples` for each output."""
+
+    def __init__(self, errors: Array, lags: int, parameters: int, samples: float) -> None:
+        self._seen = errors[~np.isnan(errors)]
+        self.count, self.mean = len(self._seen), float(self._seen.mean())
+        self._errors, self._lags = _normalised(errors, EXACT), lags
+        self._lasting = correlation_time((self._seen - self.mean)[:, None])
+        self.correlation = lagged_products(self._errors[:, None], lags)[:, 0, 0]
+        white, left = autoregression(self.correlation, self.count)
+        self._colour = left / self.count / np.abs(rfft(white, _padded_size(len(errors)))) ** 2
+        # Estimation error adds to at most one direction for each parameter: take the worst.
+        self._doubt = 1 + self.count / samples * (np.arange(lags + 1) < parameters)
+
+    def whiteness(self) -> float:
+        """Return the p-value of Box and Pierce's sum, each lag scaled by its own products' spread.
+
+        That scale allows for gaps, outliers and noise whose size varies.
+        """
+        variances = lagged_products(np.square(self._errors)[:, None], self._lags)[1:, 0, 0]
+        usable = variances > 1e-9 * variances.max()
+        total = np.sum(self.correlation[1:][usable] ** 2 / variances[usable])
+        return chance_of_squares(total, self._doubt[: usable.sum()])
+
+    def zero_mean(self) -> float:
+        """Return the p-value of Student's t, on as many errors as are independent."""
+        independent = self.count / self._lasting
+        # Taking the mean off hides part of the colour, the more so the fewer errors there are.
+        freedom = max(independent / 3 - 1, 1.0)
+        variance = self._doubt[0] * self._seen.var() / max(independent - 3, 1.0)
+        return float(2 * stdtr(freedom, -abs(self.mean) / np.sqrt(variance + EXACT**2)))
+
+    def size(self, variance: float) -> float:
+        """Return the p-value of errors that exceed this `variance` of the output itself."""
+        independent = max(self.count / self._lasting / self._doubt[0], _FEWEST_INDEPENDENT)
+        excess = np.log((np.mean(self._seen**2) + EXACT**2) / (variance + 2 * EXACT**2))
+        return float(chdtrc(1, excess * independent) / 2) if excess > 0 else 1.0
+
+    def cross(self, source: Source) -> Array:
+        """Return the correlation of e(t) with the source at t - lag, from -L to L."""
+        products = lagged_products(np.column_stack([self._errors, source.values]), self._lags)
+        return np.concatenate([products[:0:-1, 1, 0], products[:, 0, 1]])
+
+    def by_chance(self, source: Source) -> Array:
+        """Return the autocovariance, over its lags, that `cross` has by chance."""
+        return irfft(self._colour * source.power, _padded_size(len(self._errors)))[: self._lags + 1]
+
+    def explained(self, source: Source, cross: Array) -> tuple[float, Array]:
+        """Return the share of the errors that these lags of a source explain.
+
+        Also the weights of the squared normal variables that this share is the sum of, by chance.
+        """
+        strengths, axes = np.linalg.eigh(toeplitz(source.correlation[: len(cross)]))
+        excited = strengths > max(1e-9 * strengths.max(), 1e-100)
+        basis = axes[:, excited] / np.sqrt(strengths[excited])
+        expected = toeplitz(self.by_chance(source)[: len(cross)])
+        weights = np.linalg.eigvalsh(basis.T @ expected @ basis)[::-1]
+        share = float(np.square(cross @ basis).sum())
+        # Noise that grows with the source is no misfit; only the unexplained part can be noise.
+        growth = self.count * np.sum(np.square(self._errors * source.values)) - 1
+        return share, weights * self._doubt[: len(weights)] * (1 + max(growth * (1 - share), 0.0))
+
+
+def _normalised(signal: Array, least: float) -> Array:
+    """Return the deviations from the mean at unit norm; zero in gaps, or if they are too small."""
+    deviations = np.nan_to_num(signal - np.nanmean(signal))
+    norm = np.linalg.norm(deviations)
+    return deviations / norm if norm > least * np.sqrt(len(signal)) else 0 * deviations
+
+
+def _padded_size(length: int) -> int:
+    return next_fast_len(length + min(length, _LONGEST_COLOUR), real=True)

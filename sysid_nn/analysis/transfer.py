@@ -1,0 +1,186 @@
+"""A linear model's responses in time and frequency, and their uncertainty by the delta method."""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+from scipy.linalg import expm
+from scipy.linalg.lapack import dpstrf
+
+from sysid_nn.base.arrays import Array
+from sysid_nn.base.filtering import filtered
+from sysid_nn.linear.fir.model import FIRModel
+from sysid_nn.linear.model import LinearModel, plant_of
+from sysid_nn.linear.polynomial.model import PolynomialModel
+from sysid_nn.linear.realization import Realization
+
+_LONGEST_DEFAULT = 100_000
+_STILL = 1e-7
+_FIRST_STEP = 1e-4
+_LINEAR_CHANGE = 1e-3
+
+
+def pulse_response(model: LinearModel, length: int) -> Array:
+    """Return a discrete model's response (length, ny, nu) to a pulse of height 1."""
+    if not isinstance(model, FIRModel) and not (
+        isinstance(model, PolynomialModel) and model.a.shape[2] == 1
+    ):
+        return plant_of(model)[0].pulse_response(length)
+    # A long FIR is spared its realization, whose size is the square of its length.
+    response = np.zeros((length, *model.b.shape[:2]))
+    response[: model.b.shape[2]] = np.moveaxis(model.b, 2, 0)[:length]
+    if isinstance(model, PolynomialModel) and model.f.shape[2] > 1:
+        for i, j in np.ndindex(model.b.shape[:2]):
+            response[:, i, j] = filtered(response[:, i, j], model.f[i, j])
+    return response
+
+
+def in_time(nominal: LinearModel, time: Array, stepped: bool) -> Callable[[LinearModel], Array]:
+    """Return the function that gives the step or impulse response of models like `nominal`."""
+    if nominal.dt:
+        finish: Any = (lambda pulses: pulses.cumsum(axis=0)) if stepped else np.asarray
+        return lambda model: finish(pulse_response(model, len(time)))
+    # Held fixed, so that a nudge to the dead time cannot move a jump across a sample.
+    firsts = np.searchsorted(time, plant_of(nominal)[1] - 1e-9 * time[1])
+
+    def continuous(model: LinearModel) -> Array:
+        plant, delays = plant_of(model)
+        ny, nu = plant.D.shape
+        rates = np.vstack([np.hstack([plant.A, plant.B]), np.zeros((nu, len(plant.A) + nu))])
+        shown, advance = np.hstack([plant.C, plant.D]), expm(rates * time[1])
+        free = Realization(advance, np.zeros((len(rates), 0)), shown, np.zeros((ny, 0)))
+        starts = (np.eye(len(rates)) if stepped else rates)[:, len(plant.A) :]
+        response = np.zeros((len(time), ny, nu))
+        for (i, j), first in np.ndenumerate(firsts):
+            if first < len(time):
+                state = expm(rates * (time[first] - delays[i, j])) @ starts[:, j]
+                response[first:, i, j] = free.run(state, np.zeros((len(time) - first, 0)))[:, i]
+        return response
+
+    return continuous
+
+
+def in_frequency(frequency: Array, dt: float) -> Callable[[LinearModel], Any]:
+    """Return the function that gives the complex response (n, ny, nu) of a model with this dt."""
+    points = np.exp(1j * frequency * dt) if dt else 1j * frequency
+
+    @cache
+    def powers(count: int) -> Any:
+        return np.exp(-1j * dt * np.outer(np.arange(count), frequency))
+
+    def at(polynomials: Array) -> Any:
+        return np.moveaxis(np.tensordot(polynomials, powers(polynomials.shape[2]), 1), 2, 0)
+
+    def response(model: LinearModel) -> Any:
+        if isinstance(model, FIRModel):
+            return at(model.b)
+        if isinstance(model, PolynomialModel):
+            paths = at(model.b) / at(model.f)
+            return paths if model.a.shape[2] == 1 else np.linalg.solve(at(model.a), paths)
+        plant, delays = plant_of(model)
+        identity = np.eye(len(plant.A))
+        blocks = np.array_split(points, 1 + len(points) * identity.size // 1_000_000)
+        states = [np.linalg.solve(z[:, None, None] * identity - plant.A, plant.B) for z in blocks]
+        lag = np.exp(-1j * np.multiply.outer(frequency, delays))
+        return (plant.C @ np.concatenate(states) + plant.D) * lag
+
+    return response
+
+
+def modes(model: LinearModel) -> Any:
+    """Return the poles in continuous time, but for integrators and pure delays."""
+    poles = plant_of(model)[0].poles.astype(complex)
+    if model.dt:
+        exponents = np.log(poles[np.abs(poles) > 1e-6])
+        return exponents[np.abs(exponents) > _STILL] / model.dt
+    return poles[np.abs(poles) > _STILL * np.abs(poles).max(initial=0.0)]
+
+
+def time_grid(dt: float, duration: float) -> Array:
+    """Return the times at which a response is given."""
+    return dt * np.arange(int(duration / dt + 1e-9) + 1.0) if dt else np.linspace(0, duration, 1001)
+
+
+def settling_time(model: LinearModel) -> float:
+    """Return a duration in which the step response settles, or shows that it does not."""
+    (plant, delays), poles = plant_of(model), modes(model)
+    dead = max(delays.max(initial=0.0), len(plant.A) * model.dt)
+    if (growth := poles.real.max(initial=0.0)) > 0.01 * np.abs(poles).min(initial=np.inf):
+        fading = 3 / growth
+    else:
+        fading = 8 / np.maximum(-poles.real, 0.01 * np.abs(poles)).min(initial=np.inf)
+    longest = dead + max(fading or 3 * delays.max(initial=0.0), 10 * model.dt) or 10.0
+    time = time_grid(model.dt, min(longest, _LONGEST_DEFAULT * model.dt or np.inf))
+    response = in_time(model, time, True)(model)
+    moving = np.abs(response - response[-1]) > 0.005 * np.abs(response).max(axis=0)
+    last = time[np.flatnonzero(moving.any(axis=(1, 2))).max(initial=0)]
+    return float(min(max(1.3 * last, 10 * model.dt) or time[-1], time[-1]))
+
+
+def frequency_range(model: LinearModel) -> tuple[float, float]:
+    """Return the frequencies between which the response does something."""
+    delays = plant_of(model)[1]
+    corners = np.concatenate([np.abs(modes(model)), 1 / delays[delays > 0]])
+    if model.dt:
+        nyquist = np.pi / model.dt
+        slowest = min(corners.min(initial=np.inf), 3 / settling_time(model))
+        return float(np.clip(slowest / 20, 1e-6 * nyquist, 1e-2 * nyquist)), nyquist
+    corners = corners if len(corners) else np.ones(1)
+    # Further up, the phase of a dead time dwarfs everything else.
+    highest = min(30 * corners.max(), 10 / delays.max() if delays.any() else np.inf)
+    return float(corners.min() / 30), float(max(highest, 3 * np.abs(modes(model)).min(initial=0)))
+
+
+def frequency_grid(model: LinearModel, lowest: float, highest: float) -> Array:
+    """Return frequencies that miss no resonance, and between which the phase moves little."""
+    poles, n_states = modes(model), len(plant_of(model)[0].A)
+    sharp = poles[poles.imag > 5 * np.abs(poles.real)]
+    widths = np.maximum(np.abs(sharp.real), 1e-6 * sharp.imag)
+    peaks = sharp.imag + np.outer([-4, -2, -1, -0.5, -0.01, 0.5, 1, 2, 4], widths)
+    even = np.linspace(0, np.pi / model.dt, 3 * n_states) if model.dt else np.zeros(0)
+    extra = np.concatenate([peaks.ravel(), even])
+    inside = extra[(extra > lowest) & (extra < highest)]
+    return np.union1d(np.geomspace(lowest, highest, 300), inside)
+
+
+def variations(model: LinearModel, quantity: Callable[[LinearModel], Any]) -> Iterator[Any]:
+    """Yield the first-order change of `quantity` for one standard deviation of each direction.
+
+    The directions are independent, so the changes' squares sum to the variance. Differences along
+    them, unlike those along single parameters, do not have to cancel each other afterwards.
+    """
+    nominal, parameters = quantity(model), model.parameters
+    size = np.abs(nominal).max(axis=0, initial=0.0)
+    size = np.where(size > 0, size, np.inf)
+    for direction in _directions(np.asarray(model.covariance), parameters):
+        step = _FIRST_STEP
+        for _ in range(12):
+            change = quantity(model.with_parameters(parameters + step * direction)) - nominal
+            excess = np.max(np.abs(change) / size, initial=0.0) / _LINEAR_CHANGE
+            if excess <= 1:
+                break
+            step /= 10 * excess if excess < 1e3 else 1e4
+        yield change / step
+
+
+def standard_deviation(model: LinearModel, quantity: Callable[[LinearModel], Array]) -> Any:
+    """Return that of a real `quantity`, or None if the model has no covariance."""
+    if model.covariance is None:
+        return None
+    start = np.zeros(quantity(model).shape)
+    return np.sqrt(sum(map(np.square, variations(model, quantity)), start))
+
+
+def _directions(covariance: Array, parameters: Array) -> Array:
+    """Return rows whose outer products sum to the covariance, which may be singular."""
+    spread = np.sqrt(np.maximum(np.diag(covariance), 0.0))
+    unknown = ~np.isfinite(spread)
+    rows = np.eye(len(spread))[unknown] * 1e8 * (1 + np.abs(parameters))
+    if not len(free := np.flatnonzero(~unknown & (spread > 0))):
+        return rows
+    correlation = covariance[np.ix_(free, free)] / spread[free] / spread[free, None]
+    factor, pivots, rank, _ = dpstrf(correlation)
+    known, order = np.zeros((rank, len(spread))), free[pivots - 1]
+    known[:, order] = np.triu(factor)[:rank] * spread[order]
+    return np.vstack([known, rows])

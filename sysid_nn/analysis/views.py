@@ -1,0 +1,195 @@
+"""What `step`, `impulse`, `bode` and `pzmap` return: arrays, with a table and a plot."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from html import escape
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import numpy as np
+
+from sysid_nn.base.arrays import Array
+from sysid_nn.base.statistics import deviations, risk_of
+from sysid_nn.data.channels import Channels, quoted
+from sysid_nn.errors import SettingError
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+    from sysid_nn.plots.responses import Layout
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class View:
+    """One model's or estimate's behaviour from each input to each output."""
+
+    name: str
+    title: str
+    inputs: Channels
+    outputs: Channels
+    time_unit: str
+
+    def plot(self, *, confidence: float = 0.95) -> "Figure":
+        """Plot each input's effect on each output, with its `confidence` region if known."""
+        return Overlay({self.name: self}).plot(confidence=confidence)
+
+    def table(self) -> "pd.DataFrame":
+        """Return the main figures, with a row for each input and output."""
+        return Overlay({self.name: self}).table()
+
+    def _facts(self, i: int, j: int) -> dict[str, Any]:
+        raise NotImplementedError
+
+    @classmethod
+    def _draw(cls, views: Mapping[str, Self], layout: "Layout", confidence: float) -> "Figure":
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return repr(Overlay({self.name: self}))
+
+    def _repr_html_(self) -> str:
+        return Overlay({self.name: self})._repr_html_()
+
+
+V = TypeVar("V", bound=View)
+
+
+class Overlay(dict[str, V]):
+    """Several models' results by name, which share one table and one plot."""
+
+    def plot(self, *, confidence: float = 0.95) -> "Figure":
+        """Plot them together, each with its `confidence` region if known."""
+        from sysid_nn.plots.responses import Layout
+
+        risk_of(confidence)
+        outputs, rows = _merged([view.outputs for view in self.values()])
+        inputs, columns = _merged([view.inputs for view in self.values()])
+        units = {view.time_unit for view in self.values()} - {""}
+        if len(units) > 1:
+            raise SettingError(f"These count time in {quoted(sorted(units))}. Plot them apart.")
+        title, unit = self._first.title, "".join(units)
+        layout = Layout(title, confidence, list(self), outputs, inputs, rows, columns, unit)
+        return self._first._draw(self, layout, confidence)
+
+    def table(self) -> "pd.DataFrame":
+        """Return the main figures, with a row for each model, input and output."""
+        import pandas as pd
+
+        rows = [
+            {"model": name, "input": source, "output": target} | view._facts(i, j)
+            for name, view in self.items()
+            for j, source in enumerate(view.inputs.names)
+            for i, target in enumerate(view.outputs.names)
+        ]
+        return pd.DataFrame(rows).set_index(["model", "input", "output"])
+
+    @property
+    def _first(self) -> V:
+        return next(iter(self.values()))
+
+    def __repr__(self) -> str:
+        table = self.table().to_string(float_format="{:.4g}".format, na_rep="")
+        return f"{self._first.title}\n{table}"
+
+    def _repr_html_(self) -> str:
+        table = self.table().to_html(float_format="{:.4g}".format, na_rep="")
+        return f"<p>{escape(self._first.title)}</p>{table}"
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class TimeResponse(View):
+    """`response` (n, ny, nu) at each `time`, and its standard deviation `std` or None."""
+
+    time: Array
+    response: Array
+    std: Array | None
+    discrete: bool
+
+    def _facts(self, i: int, j: int) -> dict[str, Any]:
+        values = self.response[:, i, j]
+        peak = int(np.argmax(np.nan_to_num(np.abs(values))))
+        facts = {"peak": values[peak], "at time": self.time[peak], "last value": values[-1]}
+        return facts | ({} if self.std is None else {"its std": self.std[-1, i, j]})
+
+    @classmethod
+    def _draw(cls, views: Mapping[str, Self], layout: "Layout", confidence: float) -> "Figure":
+        from sysid_nn.plots.responses import Line, plot_in_time
+
+        lines = [
+            Line(v.time, v.response, _reach(v.std, confidence), "steps" if v.discrete else "line")
+            for v in views.values()
+        ]
+        return plot_in_time(lines, layout)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class FrequencyResponse(View):
+    """The complex `response` (n, ny, nu) at each `frequency`, in radians per unit of time.
+
+    `phase` is unwrapped and in degrees. The standard deviations are None if they are not known.
+    """
+
+    frequency: Array
+    response: Any
+    phase: Array
+    magnitude_std: Array | None
+    phase_std: Array | None
+
+    @property
+    def magnitude(self) -> Array:
+        """The gain, as a ratio and not in decibels."""
+        return np.abs(self.response)
+
+    @property
+    def _style(self) -> str:
+        return "line"
+
+    def _facts(self, i: int, j: int) -> dict[str, Any]:
+        gain = np.abs(self.response[:, i, j])
+        first, peak = int(np.argmax(np.isfinite(gain))), int(np.argmax(np.nan_to_num(gain)))
+        return {
+            "lowest frequency": self.frequency[first],
+            "gain there": gain[first],
+            "peak gain": gain[peak],
+            "at frequency": self.frequency[peak],
+        }
+
+    @classmethod
+    def _draw(cls, views: Mapping[str, Self], layout: "Layout", confidence: float) -> "Figure":
+        from sysid_nn.plots.responses import Line, plot_bode
+
+        gains, phases = [], []
+        for v in views.values():
+            gains += [Line(v.frequency, v.magnitude, _reach(v.magnitude_std, confidence), v._style)]
+            phases += [Line(v.frequency, v.phase, _reach(v.phase_std, confidence), v._style)]
+        return plot_bode(gains, phases, layout)
+
+
+def unwrapped(response: Any) -> Array:
+    """Return the phase in degrees along axis 0, past any NaN; a negative gain starts at -180."""
+    phase = np.full(response.shape, np.nan)
+    for i, j in np.ndindex(response.shape[1:]):
+        known = np.isfinite(response[:, i, j])
+        angles = (np.degrees(np.angle(response[known, i, j])) + 225) % 360 - 225
+        phase[known, i, j] = np.unwrap(angles, period=360)
+    return phase
+
+
+def _reach(std: Array | None, confidence: float) -> Array | None:
+    return None if std is None else deviations(confidence) * std
+
+
+def _merged(groups: list[Channels]) -> tuple[list[str], list[list[int]]]:
+    """Return the labels of all channels, and where each group's are; unnamed go by position."""
+    labels: dict[str, str] = {}
+    for group in groups:
+        if group.named:
+            labels = labels | dict(zip(group.names, group.labels, strict=True))
+    for group in groups:
+        if not group.named:
+            labels |= {name: name for name in group.names[len(labels) :]}
+    places = [
+        [list(labels).index(name) for name in group.names] if group.named else [*range(len(group))]
+        for group in groups
+    ]
+    return list(labels.values()), places

@@ -1,0 +1,217 @@
+"""Stages wired through a table of signals: the one form that every nonlinear model takes.
+
+A static net is one stage with no lags. NARX is one stage that taps its own outputs, a state-space
+model is one with hidden outputs too, and a block model is several stages in a row.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, Protocol
+
+import numpy as np
+
+from sysid_nn.base.arrays import Array, Indices, row_blocks
+from sysid_nn.base.compiled import Compiled
+from sysid_nn.base.immutable import Immutable, stored_as
+from sysid_nn.core.dynamics import Trace
+from sysid_nn.core.loops import advance, differentiate, lean_row_function
+
+
+class Nonlinearity(Protocol):
+    """What the loops need of a net."""
+
+    @property
+    def evaluate(self) -> Compiled:
+        """Its `row_function`."""
+
+    def work_size(self, n_inputs: int, fixed: Array) -> int:
+        """Return how much scratch space that needs."""
+
+
+@lean_row_function
+def _no_net(
+    x: Array, w: Array, fixed: Array, work: Array, value: Array, d_x: Array, d_w: Array, _: bool
+) -> None:
+    pass
+
+
+class Stage(Immutable, stored_type="stage"):
+    """Computes `offset + linear @ taps + net(taps[selected])`; a tap is a channel at a lag.
+
+    An empty `linear` (no columns) or `offset` is a term left out.
+    """
+
+    channels: Indices
+    lags: Indices
+    linear: Array
+    offset: Array
+    net: Nonlinearity | None = None
+    selected: Indices = None  # type: ignore[assignment]
+    weights: Array = None  # type: ignore[assignment]
+    fixed: Array = stored_as("constants", default=None)
+
+    def __post_init__(self) -> None:
+        for name, value in self.fields().items():
+            if name != "net":
+                kind = np.int64 if name in ("channels", "lags", "selected") else np.float64
+                self._set(name, np.ascontiguousarray(() if value is None else value, dtype=kind))
+        super().__post_init__()
+
+    @property
+    def n_outputs(self) -> int:
+        """The number of channels that it writes."""
+        return len(self.linear)
+
+    @cached_property
+    def parameters(self) -> Array:
+        """The net's weights, the linear term, then the offsets."""
+        return np.concatenate([self.weights, self.linear.ravel(), self.offset])
+
+    def with_parameters(self, parameters: Array) -> "Stage":
+        """Return the stage with other parameter values."""
+        weights, linear, offset = self._unpack(parameters)
+        return replace(self, weights=weights, linear=linear, offset=offset)
+
+    def _unpack(self, parameters: Array) -> tuple[Array, Array, Array]:
+        first, last = len(self.weights), len(self.weights) + self.linear.size
+        linear = parameters[first:last].reshape(self.linear.shape)
+        return parameters[:first], linear, parameters[last:]
+
+    def _loop(self, loop: Compiled) -> Any:
+        """Return the loop, or its Python source for a net that cannot be compiled."""
+        is_compiled = self.net is None or isinstance(self.net.evaluate, Compiled)
+        return loop if is_compiled else loop.function
+
+    def _loop_arguments(self, parameters: Array) -> tuple[tuple[Any, ...], Array]:
+        weights, linear, offset = self._unpack(parameters)
+        function = _no_net if self.net is None else self.net.evaluate
+        work = 0 if self.net is None else self.net.work_size(len(self.selected), self.fixed)
+        pointer = function.pointer if isinstance(function, Compiled) else function
+        arguments = (pointer, weights, self.fixed, linear, work, self.selected)
+        offset = offset if len(offset) else np.zeros(self.n_outputs)
+        return (*arguments, self.channels, self.lags), offset
+
+
+class Graph(Immutable, stored_type="graph"):
+    """Stages run in order. The channels are each stage's outputs in turn, then the inputs.
+
+    The last `n_outputs` computed channels are measured. A stage may tap its own past, but no
+    later stage. The state is each tapped channel's past, newest first, channel after channel.
+    """
+
+    stages: tuple[Stage, ...]
+    n_inputs: int = stored_as("inputs")
+    n_outputs: int = stored_as("outputs")
+
+    @cached_property
+    def parameters(self) -> Array:
+        """Every stage's parameters in turn."""
+        return np.concatenate([stage.parameters for stage in self.stages])
+
+    def with_parameters(self, parameters: Array) -> "Graph":
+        """Return the graph with other parameter values."""
+        stages = (stage.with_parameters(parameters[span]) for stage, span, _ in self._layout)
+        return replace(self, stages=tuple(stages))
+
+    @cached_property
+    def n_computed(self) -> int:
+        """The number of channels before the inputs."""
+        return sum(stage.n_outputs for stage in self.stages)
+
+    @property
+    def observed(self) -> slice:
+        """The measured channels."""
+        return slice(self.n_computed - self.n_outputs, self.n_computed)
+
+    @cached_property
+    def depths(self) -> Indices:
+        """The longest lag at which each channel is tapped."""
+        depths = np.zeros(self.n_computed + self.n_inputs, dtype=np.int64)
+        for stage in self.stages:
+            np.maximum.at(depths, stage.channels, stage.lags)
+        return depths
+
+    @cached_property
+    def depth(self) -> int:
+        """The rows of history at the top of a signal table."""
+        return int(self.depths.max())
+
+    @cached_property
+    def state_channels(self) -> Indices:
+        """The channel of each entry of the state."""
+        return np.repeat(np.arange(len(self.depths)), self.depths)
+
+    @cached_property
+    def state_lags(self) -> Indices:
+        """The lag of each entry of the state."""
+        return np.concatenate([np.arange(1, depth + 1) for depth in self.depths])
+
+    @cached_property
+    def n_free_states(self) -> int:
+        """Estimation fits the past of the computed channels; that of the inputs is measured."""
+        return int(self.depths[: self.n_computed].sum())
+
+    def states_before(self, signals: Array, rows: Indices | int) -> Array:
+        """Read the state before each of these rows off a table of signals."""
+        return signals[np.subtract.outer(rows, self.state_lags), self.state_channels]
+
+    def signals(self, parameters: Array, state: Array, u: Array) -> Array:
+        """Return every channel's values: `depth` rows of history, then a row a sample."""
+        table = np.zeros((self.depth + len(u), len(self.depths)))
+        table[self.depth - self.state_lags, self.state_channels] = state
+        table[self.depth :, self.n_computed :] = u
+        for stage, span, first_output in self._layout:
+            arguments, offset = stage._loop_arguments(parameters[span])
+            stage._loop(advance)(*arguments, first_output, table, self.depth, offset)
+        return table
+
+    def trace(self, parameters: Array, state: Array, u: Array) -> Trace:
+        """Run from `state` through the inputs `u`."""
+        table = self.signals(parameters, state, u)
+        return Trace(table[self.depth :, self.observed], partial(self._jacobian, parameters, table))
+
+    def slopes(self, parameters: Array, table: Array, slopes: Array, with_parameters: bool) -> None:
+        """Carry the derivatives in the history rows of `slopes` through a table of signals."""
+        for stage, span, first_output in self._layout:
+            arguments, _ = stage._loop_arguments(parameters[span])
+            column, has_offset = span.start if with_parameters else -1, len(stage.offset) > 0
+            loop = stage._loop(differentiate)
+            loop(*arguments, first_output, table, self.depth, slopes, column, has_offset)
+
+    def _jacobian(
+        self, parameters: Array, table: Array, n_states: int, with_parameters: bool
+    ) -> Iterator[Array]:
+        depth, n_columns = self.depth, n_states + with_parameters * len(parameters)
+        n_tracked = len(self.depths) if n_states > self.n_free_states else self.n_computed
+        history = np.zeros((depth, n_tracked, n_columns))
+        columns = np.arange(n_columns - n_states, n_columns)
+        history[depth - self.state_lags[:n_states], self.state_channels[:n_states], columns] = 1.0
+        for rows in row_blocks(len(table) - depth, n_tracked * n_columns):
+            n_rows = rows.stop - rows.start
+            slopes = np.zeros((depth + n_rows, n_tracked, n_columns))
+            slopes[:depth] = history
+            self.slopes(parameters, table[rows.start : rows.stop + depth], slopes, with_parameters)
+            history = slopes[n_rows:].copy()
+            yield slopes[depth:, self.observed].reshape(n_rows * self.n_outputs, n_columns)
+
+    @cached_property
+    def _layout(self) -> list[tuple[Stage, slice, int]]:
+        """Each stage, the span of its parameters, and its first channel."""
+        layout, column, channel = [], 0, 0
+        for stage in self.stages:
+            layout.append((stage, slice(column, column + len(stage.parameters)), channel))
+            column, channel = column + len(stage.parameters), channel + stage.n_outputs
+        return layout
+
+
+def static_graph(stage: Stage) -> Graph:
+    """Return the graph that applies a stage's function to rows of its taps' values."""
+    n_taps, n_outputs = len(stage.lags), stage.n_outputs
+    rewired = replace(stage, channels=n_outputs + np.arange(n_taps), lags=np.zeros(n_taps, int))
+    return Graph((rewired,), n_taps, n_outputs)
+
+
+def apply_static(graph: Graph, rows: Array) -> Array:
+    """Return the outputs of a graph that has no lags."""
+    return graph.trace(graph.parameters, np.zeros(0), rows).outputs

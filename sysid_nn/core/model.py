@@ -1,0 +1,305 @@
+"""What every dynamic model shares: names, units, scaling, and how it is started and run."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, overload
+
+import numpy as np
+
+from sysid_nn.base.arrays import Array, as_columns
+from sysid_nn.base.immutable import Immutable, stored_as
+from sysid_nn.base.threads import single_threaded_blas
+from sysid_nn.core.dynamics import System, fit_state
+from sysid_nn.core.operating_point import inputs_for, levels_of
+from sysid_nn.core.training import Training
+from sysid_nn.data.experiments import Records, Signature, as_records, unbroken
+from sysid_nn.data.record import Data
+from sysid_nn.errors import (
+    DataError,
+    DivergenceWarning,
+    ExtrapolationWarning,
+    SettingError,
+    plain_options,
+    whole_number,
+)
+
+if TYPE_CHECKING:
+    import control
+
+    from sysid_nn.linear.model import LinearModel
+
+# In units of the estimation data's spread, or of the record's own values if those are larger.
+_DIVERGED = 1e8
+# Of the width of an input's range.
+_BEYOND = 0.05
+
+
+class Response(NamedTuple):
+    """A model's outputs (N, ny) on one record, and the sample at which it first diverged."""
+
+    outputs: Array
+    diverged_at: int | None
+
+
+class Model(Immutable, kw_only=True):
+    """An immutable dynamic model, which takes and gives physical units.
+
+    A family provides `_system`, `_describe`, `to_control` and `_linearize`, and `_predict` if it
+    can make use of measured outputs.
+    """
+
+    signature: Signature = stored_as("signals")
+    training: Training | None = None
+    # Whether its form says nothing about the plant beyond the range that it was fitted to.
+    _guesses: ClassVar[bool] = True
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The inputs' names."""
+        return self.signature.inputs.names
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """The outputs' names."""
+        return self.signature.outputs.names
+
+    @property
+    def dt(self) -> float:
+        """The sample time; 0 for a continuous-time model."""
+        return self.signature.dt
+
+    @property
+    def u0(self) -> Array:
+        """The inputs at the operating point."""
+        return self.signature.u_scale.centre
+
+    @property
+    def y0(self) -> Array:
+        """The outputs at rest at the operating point."""
+        return self.signature.y_scale.centre
+
+    @property
+    def fitted_range(self) -> dict[str, tuple[float, float]]:
+        """Each channel's lowest and highest value in estimation; empty if made by hand."""
+        if (seen := self.signature.seen) is None:
+            return {}
+        return dict(zip(self.inputs + self.outputs, zip(*seen.tolist(), strict=True), strict=True))
+
+    @property
+    def name(self) -> str:
+        """A short name, such as "OE [4 2 1]"."""
+        raise NotImplementedError
+
+    @property
+    def focus(self) -> str:
+        """The error that it was fitted to: "simulation", or else "prediction"."""
+        simulates = self.training is not None and self.training.focus == "simulation"
+        return "simulation" if simulates else "prediction"
+
+    @overload
+    def simulate(self, data: Data, warmup: int | None = ..., initial: Any = ...) -> Array: ...
+    @overload
+    def simulate(
+        self, data: Sequence[Data], warmup: int | None = ..., initial: Any = ...
+    ) -> list[Array]: ...
+    def simulate(
+        self, data: Records, warmup: int | None = None, initial: Any = None
+    ) -> Array | list[Array]:
+        """Return the free-run response (N, ny) to the data's inputs; a list for a list.
+
+        The initial state is fitted to the first `warmup` outputs, or to all if that is None. Data
+        without outputs starts at rest. `initial` sets the start instead: the outputs just before
+        the record, oldest first, or the `Data` that leads up to it.
+        """
+        if initial is not None and warmup is not None:
+            raise SettingError("Give warmup or initial, not both: each of them sets the start.")
+        return self._each(data, lambda record: self.respond(record, None, warmup, initial))
+
+    @overload
+    def predict(self, data: Data, horizon: int = ..., warmup: int | None = ...) -> Array: ...
+    @overload
+    def predict(
+        self, data: Sequence[Data], horizon: int = ..., warmup: int | None = ...
+    ) -> list[Array]: ...
+    def predict(
+        self, data: Records, horizon: int = 1, warmup: int | None = None
+    ) -> Array | list[Array]:
+        """Return each output as predicted from the outputs up to `horizon` samples before it.
+
+        A model with no use for measured outputs, such as OE, gives its simulation.
+        """
+        whole_number("horizon", horizon, 1)
+        return self._each(data, lambda record: self.respond(record, horizon, warmup))
+
+    def to_control(self) -> "control.NonlinearIOSystem":
+        """Return the model as a python-control system."""
+        raise NotImplementedError
+
+    def linearize(self, u: Any = None, *, y: Any = None) -> "LinearModel":
+        """Return the linear model at an equilibrium, which its `u0` and `y0` give.
+
+        That is the one for constant inputs `u`, by default `u0`. Given wanted outputs `y`, the
+        inputs that `u` leaves open are solved for. Each is a number, a list, or a dict by name.
+
+        >>> from sysid_nn import idpoly
+        >>> idpoly(B=[0, 1], F=[1, -0.5]).linearize(y=3.0).u0.round(6)
+        array([1.5])
+        """
+        if y is not None:
+            signature = self.signature
+            given = levels_of("u", u, signature.inputs)
+            wanted = levels_of("y", y, signature.outputs)
+            u = inputs_for(wanted, given, signature, lambda at: self._linearize(at).y0)
+        return self._linearize(self._inputs_at(u))
+
+    @single_threaded_blas()
+    @np.errstate(all="ignore")
+    @plain_options
+    def respond(
+        self, record: Data, horizon: int | None, warmup: int | None, initial: Any = None
+    ) -> Response:
+        """Simulate (`horizon` None) or predict one record; divergence is reported, not warned."""
+        if warmup is not None:
+            whole_number("warmup", warmup)
+        if horizon is not None and whole_number("horizon", horizon, 1) and not record.outputs:
+            raise DataError("Prediction needs measured outputs. Give the data a y, or simulate.")
+        u, y = self.signature.scaled(record)
+        system = self._system(record.dt)
+        outputs, diverged_at = np.full(y.shape, np.nan), None
+        for rows in unbroken(u):
+            if initial is not None and rows.start == 0:
+                part = self._continue(system, initial, u[rows])
+            elif horizon is None or horizon >= rows.stop - rows.start:
+                part = system.run(self._start(system, u[rows], y[rows], warmup), u[rows])
+            else:
+                part = self._predict(record.dt, u[rows], y[rows], horizon, warmup)
+            if (
+                system.can_diverge
+                and (at := _divergence(part, u[rows], y[rows][:warmup])) is not None
+            ):
+                part[at:] = np.nan
+                diverged_at = rows.start + at if diverged_at is None else diverged_at
+            outputs[rows] = part
+        return Response(self.signature.y_scale.undo(outputs), diverged_at)
+
+    def _system(self, dt: float) -> System:
+        """Return the free-running model for data with this sample time."""
+        raise NotImplementedError
+
+    def _inputs_at(self, u: Any) -> Array:
+        """Return constant inputs as a user gave them, with `u0` for any that are left open."""
+        given = levels_of("u", u, self.signature.inputs)
+        if message := self._guessing(given, given):
+            warnings.warn(message, ExtrapolationWarning, stacklevel=3)
+        return np.where(np.isnan(given), self.u0, given)
+
+    def _guessing(self, low: Array, high: Array) -> str | None:
+        """Return a sentence if inputs from `low` to `high` leave the range that the model knows."""
+        if not self._guesses or (seen := self.signature.seen) is None:
+            return None
+        for name, least, most, *reached in zip(self.inputs, *seen, low, high, strict=False):
+            excess = [least - reached[0], reached[1] - most]
+            if max(excess) > _BEYOND * (most - least):
+                return (
+                    f"'{name}' = {reached[np.argmax(excess)]:.4g} is outside the range of the "
+                    f"estimation data, {least:.4g} to {most:.4g}, so the model is extrapolating, "
+                    "and can only guess. Fit it to data that reaches that far."
+                )
+        return None
+
+    def _guessing_on(self, records: Sequence[Data]) -> str | None:
+        """Return that sentence for the inputs of some records."""
+        inputs = self.signature.inputs
+        columns = [
+            [record.u[:, k] for k in inputs.positions_in(record.input_channels, "input")]
+            for record in records
+        ]
+        low, high = (
+            end.reduce([[end.reduce(c, initial=np.nan) for c in own] for own in columns])
+            for end in (np.fmin, np.fmax)
+        )
+        return self._guessing(low, high)
+
+    def _radius(self, dt: float) -> float:
+        """Return the largest pole's magnitude at the operating point, for data at `dt`."""
+        raise NotImplementedError
+
+    def _linearize(self, u: Array) -> "LinearModel":
+        """Return the linear model at the equilibrium for these constant inputs."""
+        raise NotImplementedError
+
+    def _resting_at(self, u: Array) -> "Model":
+        """Return a model whose run from rest starts at the equilibrium for these inputs."""
+        return self._linearize(u)
+
+    def _describe(self) -> list[str]:
+        """Return the lines that show the equation or structure."""
+        raise NotImplementedError
+
+    def _predict(self, dt: float, u: Array, y: Array, horizon: int, warmup: int | None) -> Array:
+        """Predict one scaled segment."""
+        system = self._system(dt)
+        return system.run(self._start(system, u, y, warmup), u)
+
+    def _guess_state(self, u: Array, y: Array) -> Array | None:
+        """Return a rough initial state for a scaled segment, if rest may be too far away."""
+        return None
+
+    def _start(self, system: System, u: Array, y: Array, warmup: int | None) -> Array:
+        if warmup is None:
+            return fit_state(system, u, y, None, self._guess_state(u, y))
+        u, y, noise = u[:warmup], y[:warmup], 0.0
+        if self.training is not None:
+            noise = float(np.mean((self.training.rmse / self.signature.y_scale.spread) ** 2))
+        return fit_state(system, u, y, noise, self._guess_state(u, y))
+
+    def _continue(self, system: System, initial: Any, u: Array) -> Array:
+        """Simulate from the end of a history; plain outputs are exact, with the inputs at `u0`."""
+        if isinstance(initial, Data):
+            past_u, past_y = self.signature.scaled(initial)
+            if np.isnan(past_u).any():
+                raise DataError("initial has missing inputs. Give the part after the last gap.")
+            state = self._start(system, past_u, past_y, len(past_y))
+        else:
+            ny = len(self.outputs)
+            past_y = as_columns(
+                np.atleast_1d(initial) if ny == 1 else np.atleast_2d(initial), "initial"
+            )
+            if past_y.shape[1] != ny:
+                raise DataError(f"initial must have a column for each of the {ny} output(s).")
+            past_y = self.signature.y_scale.apply(past_y)
+            past_u = np.zeros((len(past_y), len(self.inputs)))
+            state = fit_state(system, past_u, past_y, 0.0, self._guess_state(past_u, past_y))
+        return system.run(state, np.vstack([past_u, u]))[len(past_u) :]
+
+    def _each(self, data: Records, respond: Callable[[Data], Response]) -> Array | list[Array]:
+        responses = [respond(record) for record in as_records(data)]
+        for response in responses:
+            if response.diverged_at is not None:
+                message = (
+                    f"{self.name} diverged at sample {response.diverged_at}, and is NaN from there "
+                    "on. If the plant is unstable, judge the model by k-step prediction."
+                )
+                warnings.warn(message, DivergenceWarning, stacklevel=3)
+        if guessing := self._guessing_on(as_records(data)):
+            warnings.warn(guessing, ExtrapolationWarning, stacklevel=3)
+        outputs = [response.outputs for response in responses]
+        return outputs[0] if isinstance(data, Data) else outputs
+
+    def __repr__(self) -> str:
+        unit = self.signature.time_unit
+        clock = f"dt = {self.dt:g}" if self.dt else "continuous time" + " in" * bool(unit)
+        inputs = ", ".join(self.signature.inputs.labels) or "no input"
+        outputs = ", ".join(self.signature.outputs.labels)
+        lines = self._describe() + (self.training.summary(self.outputs) if self.training else [])
+        title = f"{self.name}: {inputs} -> {outputs}, {clock} {unit}".rstrip()
+        return "\n  ".join([title, *lines])
+
+
+def _divergence(outputs: Array, u: Array, measured: Array) -> int | None:
+    """Return the first sample that is not finite, or is absurdly large for this record."""
+    if np.abs(outputs).max(initial=0.0) < _DIVERGED:
+        return None
+    usual = max(1.0, np.abs(u).max(initial=0.0), np.nanmax(np.abs(measured), initial=0.0))
+    wild = ~(np.abs(outputs) < _DIVERGED * usual).all(axis=1)
+    return int(np.argmax(wild)) if wild.any() else None

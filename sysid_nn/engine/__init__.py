@@ -1,1 +1,0 @@
-"""Runs dynamic systems in compiled loops and differentiates their errors, in scaled units."""

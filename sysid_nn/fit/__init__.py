@@ -1,0 +1,1 @@
+"""How a structure is fitted, whatever its family."""

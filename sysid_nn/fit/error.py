@@ -1,0 +1,135 @@
+"""The least-squares problem of every estimator: model output against targets, over runs."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from scipy.linalg import lapack
+
+from sysid_nn.base.arrays import Array, Mask
+from sysid_nn.base.threads import made_ahead
+from sysid_nn.core.dynamics import Dynamics, Run, Trace
+from sysid_nn.optimize.problem import NormalEquations, Point
+
+# Numbers in a Jacobian from which a second core pays.
+_LARGE = 1_000_000
+
+
+def normal_equations(
+    runs: Iterable[tuple[Iterable[Array], Array, Mask | None]], n_shared: int, n_own: int
+) -> NormalEquations:
+    """Add up J'J and J'r over runs, each given as blocks of J, then r, then the rows to skip.
+
+    The last `n_own` columns of each run's J are for unknowns that are its alone.
+    """
+    shared, gradient = np.zeros((n_shared, n_shared)), np.zeros(n_shared)
+    own_rows, own_gradients = [], []
+    for blocks, residual, skipped in runs:
+        gram, pull = _products(blocks, residual, skipped, n_shared + n_own)
+        shared += gram[:n_shared, :n_shared]
+        gradient += pull[:n_shared]
+        own_rows.append(gram[n_shared:].copy())
+        own_gradients.append(pull[n_shared:].copy())
+    own = np.array(own_rows)
+    gradient = np.concatenate([gradient, *own_gradients])
+    return NormalEquations(shared, own[..., :n_shared], own[..., n_shared:], gradient)
+
+
+def _products(
+    blocks: Iterable[Array], residual: Array, skipped: Mask | None, n_columns: int
+) -> tuple[Array, Array]:
+    gram, pull, done = np.zeros((n_columns, n_columns)), np.zeros(n_columns), 0
+    for block in made_ahead(iter(blocks)) if len(residual) * n_columns > _LARGE else blocks:
+        rows = slice(done, done + len(block))
+        if skipped is not None:
+            block[skipped.ravel()[rows]] = 0.0
+        gram += block.T @ block
+        pull += residual[rows] @ block
+        done = rows.stop
+    return gram, pull
+
+
+class OutputError:
+    """Half the summed squared error of some runs, in the parameters and their initial states."""
+
+    def __init__(self, dynamics: Dynamics, runs: Sequence[Run]) -> None:
+        self.dynamics, self.runs = dynamics, runs
+        self._missing = [mask if (mask := np.isnan(run.y)).any() else None for run in runs]
+        self._n_states = dynamics.n_free_states
+        self.n_counted = sum(run.y.size for run in runs) - sum(
+            int(mask.sum()) for mask in self._missing if mask is not None
+        )
+
+    def unknowns(self, parameters: Array) -> Array:
+        """Return the parameters followed by each run's guessed state."""
+        return np.concatenate([parameters, *(run.state[: self._n_states] for run in self.runs)])
+
+    def parameters(self, x: Array) -> Array:
+        """Return the parameters among the unknowns."""
+        return x[: len(x) - self._n_states * len(self.runs)]
+
+    def states(self, x: Array) -> list[Array]:
+        """Return each run's whole initial state."""
+        fitted = x[len(self.parameters(x)) :].reshape(len(self.runs), self._n_states)
+        return [
+            np.concatenate([free, run.state[self._n_states :]])
+            for free, run in zip(fitted, self.runs, strict=True)
+        ]
+
+    def started_runs(self, x: Array) -> list[Run]:
+        """Return the runs with the states in `x` as their guesses."""
+        return [
+            run._replace(state=state) for run, state in zip(self.runs, self.states(x), strict=True)
+        ]
+
+    @property
+    def targets(self) -> Array:
+        """All runs' targets, end to end."""
+        return np.concatenate([run.y for run in self.runs])
+
+    def traces(self, x: Array) -> list[Trace]:
+        """Run the model through each run."""
+        parameters = self.parameters(x)
+        return [
+            self.dynamics.trace(parameters, state, run.u)
+            for state, run in zip(self.states(x), self.runs, strict=True)
+        ]
+
+    @np.errstate(all="ignore")
+    def errors(self, x: Array) -> Array:
+        """Return output minus target for all runs, end to end; NaN where there is no target."""
+        pairs = zip(self.traces(x), self.runs, strict=True)
+        return np.concatenate([trace.outputs - run.y for trace, run in pairs])
+
+    def solved(self, x: Array, strength: Array, anchor: Array) -> Array:
+        """Return the minimum of a problem without states that is linear in its parameters.
+
+        The cost includes `sum(strength (x - anchor)²) / 2`. QR keeps digits that J'J would lose.
+        """
+        root = np.sqrt(strength)
+        factor = np.zeros((len(x) + 1, len(x) + 1), order="F")
+        factor[:-1] = np.column_stack([np.diag(root), root * (anchor - x)])
+        for trace, run in zip(self.traces(x), self.runs, strict=True):
+            left, done = (run.y - trace.outputs).ravel(), 0
+            for block in trace.jacobian(0, True):
+                rows = np.column_stack([block, left[done : (done := done + len(block))]])
+                rows[np.isnan(rows[:, -1])] = 0.0
+                factor = lapack.dtpqrt(0, min(len(factor), 32), factor, rows, overwrite_a=True)[0]
+        norms = np.linalg.norm(factor[:, :-1], axis=0) + 1e-300
+        return x + np.linalg.lstsq(factor[:, :-1] / norms, factor[:, -1], rcond=1e-12)[0] / norms
+
+    @np.errstate(all="ignore")
+    def __call__(self, x: Array) -> Point[NormalEquations]:
+        traces = self.traces(x)
+        errors = [trace.outputs - run.y for trace, run in zip(traces, self.runs, strict=True)]
+        for error, missing in zip(errors, self._missing, strict=True):
+            if missing is not None:
+                error[missing] = 0.0
+
+        def quadratic() -> NormalEquations:
+            runs = (
+                (trace.jacobian(self._n_states, True), error.ravel(), missing)
+                for trace, error, missing in zip(traces, errors, self._missing, strict=True)
+            )
+            return normal_equations(runs, len(self.parameters(x)), self._n_states)
+
+        return Point(0.5 * sum(float(np.vdot(error, error)) for error in errors), quadratic)

@@ -1,0 +1,100 @@
+"""Rival starts, trained side by side until it is clear which to go on with."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from sysid_nn.base.arrays import Array
+from sysid_nn.fit.descent import Descent
+from sysid_nn.fit.error import OutputError
+from sysid_nn.fit.holdout import rms, split
+from sysid_nn.fit.shooting import shoot
+from sysid_nn.fit.task import Candidate, Settings, Task, Trainee
+from sysid_nn.metrics import correlation_time
+
+_FIRST_PENALTY = 0.3
+_HEAT = 18
+_PATIENCE = 12
+
+
+class Rival(NamedTuple):
+    """A descent on a candidate's runs, or on a `part` of them."""
+
+    candidate: Candidate
+    part: Trainee
+    descent: Descent
+
+    @property
+    def held_out(self) -> float:
+        """The mean squared error on the held-out targets."""
+        errors = [test for _, test in self.descent.curve]
+        return (errors[-1] if self.descent.patience is None else min(errors)) ** 2
+
+
+class Race:
+    """Draws a task's starts and trains them.
+
+    `noise` is the error variance before any net, times its correlation time.
+    """
+
+    def __init__(self, task: Task, settings: Settings, on_step: Callable[[], object]) -> None:
+        self._on_step = on_step
+        self.task, self.settings, self.serial = task, settings, task.focus != "static"
+        self._rng = np.random.default_rng(settings.seed)
+        self.draws = self.draw()
+        first = task.linear or self.draws[0][0].trainee
+        errors = first.problem.errors(first.x)
+        self.noise = np.nanmean(errors**2) * (correlation_time(errors) if self.serial else 1.0)
+        self.first_penalty = float(np.clip(np.nan_to_num(self.noise, nan=1), 1e-12, _FIRST_PENALTY))
+
+    def draw(self) -> list[Sequence[Candidate]]:
+        """Return a new draw of rivals for each of the starts that were asked for."""
+        return [self.task.begin(self._rng) for _ in range(self.settings.starts)]
+
+    def enter(self, candidate: Candidate, part: Trainee, fold: int | None) -> Rival:
+        """Return a rival that is ready to train, on all targets or without one `fold` of them."""
+        settings = self.settings
+        problem, held = (part.problem, None) if fold is None else split(part, fold, self.serial)
+        start = Trainee(part.graph, problem.runs)
+        if candidate.shooting:
+            start = shoot(start, candidate.prior, self.first_penalty, settings.max_iterations)
+        penalty = 0.0 if settings.early_stopping and settings.holds_out else settings.penalty
+        descent = Descent(
+            problem,
+            candidate.prior,
+            start.x,
+            penalty=self.first_penalty if isinstance(penalty, str) else float(penalty),
+            follows="evidence" if isinstance(penalty, str) else "nothing",
+            serial=self.serial,
+            method=settings.method,
+            test=self.tester(problem) if held is None else lambda x: rms(held, x),
+            on_step=self._on_step,
+            patience=_PATIENCE if settings.early_stopping else None,
+        )
+        is_plain = descent.follows == "nothing" and fold is None and settings.method != "gd"
+        if candidate.is_linear and is_plain and settings.max_iterations:
+            descent.solve()
+        return Rival(candidate, part, descent)
+
+    def leader(self, rivals: Sequence[Rival], iterations: int, tolerance: float) -> Rival:
+        """Return the best rival after a short heat, trained on for `iterations` in all."""
+        for rival in rivals if len(rivals) > 1 else ():
+            rival.descent.advance(min(_HEAT, iterations), tolerance)
+        best = min(rivals, key=self.objective)
+        best.descent.advance(iterations, tolerance)
+        return best
+
+    def objective(self, rival: Rival) -> float:
+        """Return the penalised cost, on a footing that rivals with their own penalties share."""
+        descent = rival.descent
+        common = min(self.first_penalty, descent.cost / 100)
+        penalty = descent.penalty if descent.follows == "nothing" else common
+        return descent.cost + 0.5 * penalty * descent.prior.size(descent.parameters)
+
+    def tester(self, problem: OutputError) -> Callable[[Array], float] | None:
+        """Return the error on the user's test data, as a function of a problem's unknowns."""
+        if not self.task.test:
+            return None
+        test = OutputError(problem.dynamics, self.task.test)
+        return lambda x: rms(test, test.unknowns(problem.parameters(x)))

@@ -1,0 +1,1 @@
+"""Finite impulse responses, with Gaussian-process priors."""

@@ -1,0 +1,102 @@
+"""The products of a FIR model's regressors, found without forming them.
+
+The columns are a constant, each input at each lag, then the output.
+"""
+
+from collections.abc import Sequence
+from copy import copy
+
+import numpy as np
+from scipy import fft
+
+from sysid_nn.base.arrays import Array, Indices, Mask
+from sysid_nn.data.experiments import Segment
+
+_BLOCK_ROWS = 2048
+
+
+class OutputRecord:
+    """One output's segments end to end.
+
+    Inputs are moved by the first lag, so that `y[t]` depends on `u[t], u[t-1]..`. `position`
+    counts from where a segment's inputs begin, so row t has `position[t] + 1` lags measured.
+    """
+
+    def __init__(self, segments: Sequence[Segment], output: int, nk: int) -> None:
+        inputs, targets = [], []
+        for u, y in segments:
+            if (size := len(u) - max(nk, 0)) > max(-nk, 0):
+                inputs.append(u[:size])
+                targets.append(
+                    np.append(np.full(max(-nk, 0), np.nan), y[max(nk, 0) :, output])[:size]
+                )
+        sizes = np.array([len(u) for u in inputs], dtype=np.int64)
+        self.u, self.y = np.vstack([segments[0].u[:0], *inputs]), np.concatenate([[], *targets])
+        self.firsts, self.sizes = np.cumsum(sizes) - sizes, sizes
+        self.position = np.arange(len(self.y)) - np.repeat(self.firsts, sizes)
+        self.seen = ~np.isnan(self.y)
+
+    def head(self, count: int) -> "OutputRecord":
+        """Return the record up to where it has shown `count` outputs."""
+        stop, head = np.searchsorted(np.cumsum(self.seen), count) + 1, copy(self)
+        head.u, head.y, head.seen = self.u[:stop], self.y[:stop], self.seen[:stop]
+        head.position, head.firsts = self.position[:stop], self.firsts[self.firsts < stop]
+        head.sizes = np.diff(head.firsts, append=len(head.y))
+        return head
+
+    def full(self, length: int) -> Mask:
+        """Return which rows have an output and all their lags."""
+        return self.seen & (self.position >= length - 1)
+
+    def products(self, length: int) -> Array:
+        """Return the products over the `full` rows.
+
+        One more lag on both sides changes a product only by the rows where a stretch begins or
+        ends, so the first row of each block, a correlation, gives all the rest.
+        """
+        used, nu = self.full(length), self.u.shape[1]
+        y = np.where(used, self.y, 0.0)
+        size = fft.next_fast_len(len(y), real=True)
+        spectra = fft.rfft(self.u.T, size).conj()
+        leading = [used.astype(float), y, *(self.u.T * used)]
+        first = np.array(
+            [fft.irfft(fft.rfft(s, size) * spectra, size)[:, :length] for s in leading]
+        )
+        first = np.pad(first, ((0, 0), (0, 0), (0, length - first.shape[2])))
+        edges = np.diff(used.astype(float), append=0.0, prepend=0.0)
+        gram = np.zeros((nu * length, nu * length))
+        at = np.flatnonzero(edges)
+        for block in np.split(at, range(_BLOCK_ROWS, len(at), _BLOCK_ROWS)):
+            before = self._lagged(block - 1, length).reshape(len(block), nu * length)
+            gram += (before.T * edges[block]) @ before
+        change, gram = gram.reshape(nu, length, nu, length), np.empty((nu, length, nu, length))
+        gram[:, 0], gram[:, :, :, 0] = first[2:], first[2:].transpose(1, 2, 0)
+        for lag in range(1, length):
+            gram[:, lag, :, 1:] = gram[:, lag - 1, :, :-1] + change[:, lag - 1, :, :-1]
+        products = np.empty((nu * length + 2,) * 2)
+        products[1:-1, 1:-1] = gram.reshape(nu * length, -1)
+        products[0] = products[:, 0] = [used.sum(), *first[0].ravel(), y.sum()]
+        products[-1] = products[:, -1] = [y.sum(), *first[1].ravel(), y @ y]
+        return products
+
+    def errors(self, gains: Array, level: float) -> Array:
+        """Return what gains (nu, length) leave of y, on the `full` rows; elsewhere NaN."""
+        size = fft.next_fast_len(len(self.y) + gains.shape[1], real=True)
+        spectrum = np.sum(fft.rfft(gains, size) * fft.rfft(self.u.T, size), axis=0)
+        errors = self.y - level - fft.irfft(spectrum, size)[: len(self.y)]
+        return np.where(self.full(gains.shape[1]), errors, np.nan)
+
+    def early(self, segment: int, length: int, past: Array) -> tuple[Indices, Array]:
+        """Return the positions and rows of a segment's start, if its inputs had stood at `past`."""
+        first = self.firsts[segment]
+        positions = np.flatnonzero(self.seen[first : first + min(self.sizes[segment], length - 1)])
+        known = positions[:, None, None] >= np.arange(length)
+        lags = np.where(known, self._lagged(first + positions, length), past[:, None])
+        columns = np.ones(len(lags)), lags.reshape(len(lags), len(past) * length)
+        return positions, np.column_stack([*columns, self.y[first + positions]])
+
+    def _lagged(self, rows: Indices, length: int) -> Array:
+        """Return the inputs (rows, nu, length) at and before these rows."""
+        return self.u.take(rows[:, None] - np.arange(length), axis=0, mode="clip").transpose(
+            0, 2, 1
+        )

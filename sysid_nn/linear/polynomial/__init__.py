@@ -1,0 +1,1 @@
+"""Polynomial models, from ARX to Box-Jenkins."""

@@ -1,0 +1,249 @@
+"""`oe`, `armax` and `bj`, and where each of them starts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from sysid_nn.base import formatting
+from sysid_nn.base.arrays import Array, Indices, bridged
+from sysid_nn.base.filtering import delayed_columns, reflected_inside, with_roots
+from sysid_nn.data.excitation import check_informative
+from sysid_nn.data.experiments import Experiments, Records, Segment
+from sysid_nn.data.lagged import long_arx
+from sysid_nn.data.regressors import Orders, Regressors, order_matrix
+from sysid_nn.errors import DataError, SettingError
+from sysid_nn.fit.estimator import Loss, estimator
+from sysid_nn.linear.polynomial.model import PolynomialModel
+from sysid_nn.linear.polynomial.pem import fit_polynomials, posed
+from sysid_nn.linear.polynomial.predictor import Predictor
+from sysid_nn.linear.polynomial.steiglitz import steiglitz_mcbride
+
+_NO_INPUT = np.zeros(0, dtype=np.int64)
+
+
+@estimator
+def oe(
+    data: Records,
+    nb: Orders,
+    nf: Orders,
+    nk: Orders = 1,
+    *,
+    offset: bool = True,
+    max_iterations: int = 100,
+    loss: Loss = "squared",
+) -> PolynomialModel:
+    """Fit `y = (B(q) / F(q)) u + e` by minimising the simulation error.
+
+    Each experiment's initial state is fitted too. With `offset=False` the model passes through
+    zero, as MATLAB's does. The standard errors allow for coloured noise.
+
+    >>> from sysid_nn import datasets
+    >>> oe(datasets.mr_damper(), nb=4, nf=2, nk=1).name
+    'OE [4 2 1]'
+    """
+    experiments = Experiments.of(data, centred=offset)
+    if not experiments.n_inputs:
+        raise DataError("An OE model needs an input. For a plain time series use arx or armax.")
+    b, f, k = checked_paths(experiments, nb, nf, nk)
+    if not b.any():
+        raise SettingError("With nb = 0 no input acts, so there is nothing to fit. Raise nb.")
+    predictors = [Predictor(b[i], f[i], k[i], offset, output=i) for i in range(len(b))]
+    structure = f"OE {formatting.orders(b, f, k)}"
+    return fit_polynomials(experiments, predictors, path_starts, structure, max_iterations)
+
+
+def checked_paths(experiments: Experiments, nb: Orders, nf: Orders, nk: Orders) -> list[Indices]:
+    """Return the orders of B / F as matrices, if the data can tell about such a model."""
+    signature, ny, nu = experiments.signature, experiments.n_outputs, experiments.n_inputs
+    orders = [order_matrix(*named, ny, nu) for named in (("nb", nb), ("nf", nf), ("nk", nk))]
+    if orders[0].any():
+        regressors = Regressors(np.diag(orders[1].max(axis=1)), nb, nk)
+        taps = regressors.taps(signature.inputs, signature.outputs)
+        check_informative(experiments, taps)
+    return orders
+
+
+def path_starts(predictor: Predictor, segments: Sequence[Segment]) -> list[Array]:
+    """Return parameters from fits with one denominator; a shorter path keeps its slow poles."""
+    nb, order = predictor.nb, int(predictor.nf.max())
+    inputs = np.repeat(np.arange(len(nb)), nb)
+    lags = np.concatenate([nk + np.arange(n) for n, nk in zip(nb, predictor.nk, strict=True)])
+    own = [Segment(u, y[:, [predictor.output]]) for u, y in segments]
+    starts = []
+    for guess in steiglitz_mcbride(own, order, inputs, lags, predictor.offset):
+        parameters: list[float] = []
+        for j, nf in enumerate(predictor.nf):
+            denominator = guess.denominator
+            if nf < order:
+                denominator = with_roots(sorted(np.roots(denominator), key=abs, reverse=True)[:nf])
+            same_gain = denominator.sum() / guess.denominator.sum()
+            constant = [same_gain * guess.constant / len(nb)] * predictor.path_offset
+            parameters += [*same_gain * guess.gains[inputs == j], *denominator[1:], *constant]
+        parameters += [guess.constant] * (predictor.offset - predictor.path_offset)
+        starts.append(np.array(parameters))
+    return starts
+
+
+@estimator
+def armax(
+    data: Records,
+    na: Orders,
+    nb: Orders | None = None,
+    nc: Orders | None = None,
+    nk: Orders = 1,
+    *,
+    offset: bool = True,
+    max_iterations: int = 100,
+    loss: Loss = "squared",
+) -> PolynomialModel:
+    """Fit `A(q) y = B(q) u + C(q) e` by minimising the one-step prediction error.
+
+    It is unbiased under feedback, and A may be unstable. `nc` is a number, or a list with an entry
+    for each output. For a plain time series leave out `nb`: `armax(data, na=2, nc=1)`.
+
+    >>> from sysid_nn import datasets
+    >>> armax(datasets.mr_damper(), na=2, nb=2, nc=1).name
+    'ARMAX [2 2 1 1]'
+    """
+    experiments = Experiments.of(data, centred=offset)
+    signature, ny, nu = experiments.signature, experiments.n_outputs, experiments.n_inputs
+    if nc is None or (nb is None and nu):
+        raise SettingError("An order is missing. Call armax(data, na, nb, nc), or name the orders.")
+    a, c = order_matrix("na", na, ny, ny), order_matrix("nc", nc, 1, ny)
+    b, k = order_matrix("nb", 0 if nb is None else nb, ny, nu), order_matrix("nk", nk, ny, nu)
+    if a.any() or b.any() or not c.any():
+        taps = Regressors(a, b, k).taps(signature.inputs, signature.outputs)
+        check_informative(experiments, taps)
+    predictors = [
+        Predictor(b[i], 0 * b[i], k[i], offset, a[i], c[0, i], output=i) for i in range(ny)
+    ]
+    structure = f"ARMA{'X' * (nu > 0)} {formatting.orders(a, b, c, k)}"
+    return fit_polynomials(experiments, predictors, _armax_starts, structure, max_iterations)
+
+
+@estimator
+def bj(
+    data: Records,
+    nb: Orders,
+    nc: Orders,
+    nd: Orders,
+    nf: Orders,
+    nk: Orders = 1,
+    *,
+    offset: bool = True,
+    max_iterations: int = 100,
+    loss: Loss = "squared",
+) -> PolynomialModel:
+    """Fit the Box-Jenkins model `y = (B(q) / F(q)) u + (C(q) / D(q)) e` by prediction error.
+
+    The plant and the noise share no pole. For an unstable plant use `armax`.
+
+    >>> from sysid_nn import datasets
+    >>> bj(datasets.mr_damper(), nb=2, nc=1, nd=1, nf=1).name
+    'BJ [2 1 1 1 1]'
+    """
+    experiments = Experiments.of(data, centred=offset)
+    ny = experiments.n_outputs
+    c, d = order_matrix("nc", nc, 1, ny), order_matrix("nd", nd, 1, ny)
+    b, f, k = checked_paths(experiments, nb, nf, nk)
+    if not (b.any() or c.any() or d.any()):
+        raise SettingError("These orders leave nothing to fit. Raise nb, nc or nd above 0.")
+    predictors = [Predictor(b[i], f[i], k[i], offset, (), c[0, i], d[0, i], i) for i in range(ny)]
+    structure = f"BJ {formatting.orders(b, c, d, f, k)}"
+    return fit_polynomials(experiments, predictors, _bj_starts, structure, max_iterations)
+
+
+def _armax_starts(predictor: Predictor, segments: Sequence[Segment]) -> list[Array]:
+    """Return ARX, Hannan and Rissanen's fit, and the OE fits, which are ARMAX with C = A."""
+    innovations = long_arx(segments, predictor.output)[1]
+    starts = [_regression(predictor, segments, [0 * e for e in innovations])]
+    if not predictor.nc:
+        return starts
+    starts.append(_regression(predictor, segments, innovations))
+    order, nb = predictor.na[predictor.output], predictor.nb
+    if order and nb.any():
+        plant = Predictor(
+            nb, order + 0 * nb, predictor.nk, predictor.offset, output=predictor.output
+        )
+        for start in path_starts(plant, segments)[1:]:
+            paths = plant.equation(start).paths
+            poles = paths[int(np.argmax(nb))].denominator
+            a = [
+                poles[1:] if k == predictor.output else np.zeros(n)
+                for k, n in enumerate(predictor.na)
+            ]
+            c = reflected_inside(
+                np.append(poles, np.zeros(predictor.nc))[: predictor.nc + 1], 0.999
+            )
+            guess = predictor.equation(starts[0])._replace(
+                paths=[path._replace(denominator=np.ones(1)) for path in paths],
+                a=a,
+                c=c,
+                constant=sum(path.constant for path in paths),
+            )
+            starts.append(predictor.pack(guess))
+    return starts
+
+
+def _bj_starts(predictor: Predictor, segments: Sequence[Segment]) -> list[Array]:
+    """Return OE fits to the raw and the whitened signals, each with an ARMA fit to its errors."""
+    plant = Predictor(
+        predictor.nb, predictor.nf, predictor.nk, predictor.offset, output=predictor.output
+    )
+    guesses: list[Array] = [np.zeros(plant.size)]
+    if plant.nb.any():
+        whitening = long_arx(segments, predictor.output)[0]
+        white = [
+            Segment(*(_whitened(bridged(table), whitening) for table in segment))
+            for segment in segments
+            if len(segment.y) > len(whitening)
+        ]
+        guesses = path_starts(plant, segments)[-2:]
+        for guess in path_starts(plant, white)[-2:] if white else []:
+            paths = [path._replace(constant=0.0) for path in plant.equation(guess).paths]
+            guesses.append(plant.pack(plant.equation(guess)._replace(paths=paths, constant=0.0)))
+    problem = posed(plant, segments)
+    arma = Predictor(_NO_INPUT, _NO_INPUT, _NO_INPUT, False, (predictor.nd,), predictor.nc)
+    starts = []
+    for guess in guesses:
+        equation = plant.equation(guess)
+        if predictor.feeds_back:
+            traces = problem.traces(problem.unknowns(guess))
+            left = [
+                Segment(run.u[:, :0], run.y - trace.outputs)
+                for run, trace in zip(problem.runs, traces, strict=True)
+            ]
+            noise = arma.equation(_regression(arma, left, long_arx(left, 0)[1]))
+            equation = equation._replace(c=noise.c, d=np.append(1.0, noise.a[0]))
+        starts.append(predictor.pack(equation))
+    return starts
+
+
+def _whitened(table: Array, polynomial: Array) -> Array:
+    return np.column_stack([np.convolve(column, polynomial, "valid") for column in table.T])
+
+
+def _regression(
+    predictor: Predictor, segments: Sequence[Segment], innovations: Sequence[Array]
+) -> Array:
+    """Return ARMAX parameters by least squares, taking the past innovations as known."""
+    products = np.zeros((predictor.size + 1, predictor.size + 1))
+    for (u, y), e in zip(segments, innovations, strict=True):
+        y = bridged(y)
+        columns = [
+            (u[:, j], nk + lag)
+            for j, nk in enumerate(predictor.nk)
+            for lag in range(predictor.nb[j])
+        ]
+        columns += [(-y[:, k], 1 + lag) for k, na in enumerate(predictor.na) for lag in range(na)]
+        columns += [(e, 1 + lag) for lag in range(predictor.nc)]
+        columns += [(np.ones(len(y)), 0)] * predictor.offset + [(y[:, predictor.output], 0)]
+        unusable = max(lag for _, lag in columns)
+        for block in delayed_columns(columns, len(y)):
+            products += block[unusable:].T @ block[unusable:]
+            unusable = max(unusable - len(block), 0)
+    solution = np.linalg.lstsq(products[:-1, :-1], products[:-1, -1], rcond=1e-13)[0]
+    equation = predictor.equation(solution)
+    return predictor.pack(equation._replace(c=reflected_inside(equation.c, 0.999)))

@@ -1,0 +1,177 @@
+"""`iv`: an ARX structure by instrumental variables, which coloured noise does not bias."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from sysid_nn.base.arrays import Array, complete_rows
+from sysid_nn.core.training import Training
+from sysid_nn.data.excitation import check_informative
+from sysid_nn.data.experiments import Experiments, Records, Segment
+from sysid_nn.data.lagged import whitener
+from sysid_nn.data.regressors import Orders, Regressors, Taps
+from sysid_nn.errors import DataError, SettingError
+from sysid_nn.fit.covariance import inverse
+from sysid_nn.fit.estimator import Loss, estimator
+from sysid_nn.linear.model import at_equilibrium
+from sysid_nn.linear.polynomial.arx import numbered_polynomials, one_step_fit, polynomials_of
+from sysid_nn.linear.polynomial.model import PolynomialModel, realization_of
+from sysid_nn.linear.polynomial.pem import padded
+
+_ROUNDS = 5
+_BLOCK = 8192
+
+
+@estimator
+def iv(
+    data: Records,
+    na: Orders,
+    nb: Orders,
+    nk: Orders = 1,
+    *,
+    offset: bool = True,
+    loss: Loss = "squared",
+) -> PolynomialModel:
+    """Fit `A(q) y = B(q) u + e / D(q)` by refined instrumental variables.
+
+    The instruments are the regressors of the previous model's noise-free response. D is an
+    autoregression of the equation's error, of its own degree, and prefilters the next round. The
+    input must not depend on the noise: under feedback use `armax`.
+
+    >>> from sysid_nn import datasets
+    >>> iv(datasets.mr_damper(), na=2, nb=2).name
+    'IV [2 2 1]'
+    """
+    experiments = Experiments.of(data, centred=offset)
+    signature, segments, nu = experiments.signature, experiments.segments, experiments.n_inputs
+    if not nu:
+        raise DataError("Instruments are made from an input. For a time series use arx or armax.")
+    taps = Regressors(na, nb, nk).taps(signature.inputs, signature.outputs)
+    if (taps.channels < experiments.n_outputs).all():
+        raise SettingError("With nb = 0 no input gives instruments. Raise nb, or use arx or armax.")
+    check_informative(experiments, taps)
+    gains, constant, colours, covariance = _refined(segments, taps, offset)
+    a, b = polynomials_of(taps, gains, nu)
+    errors = _equation_errors(segments, taps, gains, constant)
+    errors = np.column_stack(
+        [np.convolve(e, d)[: len(e)] for e, d in zip(errors.T, colours, strict=True)]
+    )
+    training = Training.scored(
+        np.where(np.isnan(errors), np.nan, np.concatenate([y for _, y in segments])),
+        -errors,
+        signature.y_scale.spread,
+        method="instrumental variables",
+        focus="prediction",
+        stop="solved directly",
+        parameters=int(taps.used.sum()) + sum(len(d) - 1 + offset for d in colours),
+    )
+    return PolynomialModel.from_scaled(
+        at_equilibrium(signature, a.sum(axis=2), b.sum(axis=2), constant),
+        a=a,
+        b=b,
+        d=padded(colours, len(colours)),
+        structure=f"IV {taps.orders(nu)}",
+        training=training,
+    ).with_scaled_covariance(covariance, **numbered_polynomials(taps, nu))
+
+
+class _Round(NamedTuple):
+    gains: Array
+    constant: Array
+    colours: list[Array]
+    covariance: Array
+
+
+def _refined(segments: Sequence[Segment], taps: Taps, offset: bool) -> _Round:
+    """Return the last round that does not blow up over a record on which ARX does not."""
+    gains, constant = one_step_fit(segments, taps, offset)
+    colours: list[Array] = [np.ones(1)] * len(gains)
+    nu, length = segments[0].u.shape[1], max(len(y) for _, y in segments)
+
+    def is_bounded(gains: Array) -> bool:
+        return realization_of(*polynomials_of(taps, gains, nu)).radius < 1 + 2 / length
+
+    must_be_bounded, kept = is_bounded(gains), None
+    for _ in range(_ROUNDS):
+        clean, covariances = _noise_free(segments, taps, gains), []
+        gains, constant = gains.copy(), constant.copy()
+        for i, used in enumerate(taps.used):
+            solution, covariance = _solve(segments, clean, taps.of_output(i), i, colours[i], offset)
+            size = int(used.sum())
+            gains[i, used], constant[i] = solution[:size], solution[size:].sum()
+            covariances.append(covariance[:size, :size])
+        errors = _equation_errors(segments, taps, gains, constant)
+        colours = [whitener(np.nan_to_num(column)) for column in errors.T]
+        if is_bounded(gains) or not must_be_bounded:
+            kept = _Round(gains, constant, colours, block_diag(*covariances))
+    if kept is None:
+        raise DataError(
+            "The instruments are too weak for these orders: every round gave an unstable model of "
+            "a record that looks stable. Lower the orders, or use oe or armax."
+        )
+    return kept
+
+
+def _equation_errors(
+    segments: Sequence[Segment], taps: Taps, gains: Array, constant: Array
+) -> Array:
+    """Return `A y - B u` for all segments, end to end; NaN where a regressor is unknown."""
+    parts = []
+    for u, y in segments:
+        parts.append(np.full(y.shape, np.nan))
+        parts[-1][taps.depth :] = y[taps.depth :] - taps.values(np.hstack([y, u])) @ gains.T
+    return np.concatenate(parts) - constant
+
+
+def _noise_free(segments: Sequence[Segment], taps: Taps, gains: Array) -> list[Array]:
+    """Return the model's responses; its poles are drawn in if need be, to keep them bounded."""
+    a, b = polynomials_of(taps, gains, segments[0].u.shape[1])
+    if (radius := realization_of(a, b).radius) > 1:
+        a = a * radius ** (-2.0 * np.arange(a.shape[2]))
+    plant = realization_of(a, b)
+    return [plant.run(np.zeros(len(plant.A)), u) for u, _ in segments]
+
+
+def _solve(
+    segments: Sequence[Segment],
+    clean: Sequence[Array],
+    taps: Taps,
+    output: int,
+    colour: Array,
+    offset: bool,
+) -> tuple[Array, Array]:
+    """Return one output's gains and constant, and their covariance."""
+    size = len(taps.lags) + offset
+    products, count = np.zeros((2 * size + 1, 2 * size + 1)), 0
+    reach = len(colour) - 1 + taps.depth
+    for (u, y), response in zip(segments, clean, strict=True):
+        for first in range(0, len(y) - reach, _BLOCK):
+            span = slice(first, first + reach + _BLOCK)
+            measured, modelled = (
+                np.column_stack(
+                    [np.convolve(s, colour, "valid") for s in (*outputs[span].T, *u[span].T)]
+                )
+                for outputs in (y, response)
+            )
+            level = np.full((len(measured) - taps.depth, int(offset)), colour.sum())
+            target = measured[taps.depth :, output]
+            rows = np.column_stack(
+                [taps.values(modelled), level, taps.values(measured), level, target]
+            )
+            rows = rows[complete_rows(rows)]
+            products, count = products + rows.T @ rows, count + len(rows)
+    if count <= size:
+        raise DataError(
+            f"Only {count} sample(s) have all their lags, too few for {size} instruments. Use oe, "
+            "which runs through gaps, or a longer record."
+        )
+    # Two-stage least squares: regress on what the instruments explain of the regressors.
+    explained = products[size:, :size] @ inverse(products[:size, :size]) @ products[:size, size:]
+    solution = np.linalg.lstsq(products[:size, size:-1], products[:size, -1], rcond=1e-13)[0]
+    weights = np.append(solution, -1.0)
+    variance = abs(weights @ products[size:, size:] @ weights) / (count - size)
+    return solution, variance * inverse(explained[:-1, :-1])

@@ -1,0 +1,160 @@
+"""`regress`: a net as a static function of the columns of a table."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
+
+from sysid_nn.base.arrays import Array, Indices, as_columns, check_same_index, complete_rows
+from sysid_nn.base.threads import single_threaded_blas
+from sysid_nn.core.dynamics import Run
+from sysid_nn.core.graph import Graph, Stage
+from sysid_nn.data.channels import Channels
+from sysid_nn.data.experiments import Scale, Signature
+from sysid_nn.data.record import own_names
+from sysid_nn.errors import MOST_UNKNOWNS, DataError, plain_options, within_limit
+from sysid_nn.fit.penalty import Trained, train
+from sysid_nn.fit.task import (
+    Candidate,
+    Penalty,
+    Settings,
+    Task,
+    Trainee,
+    check_net,
+    prior_of,
+    with_net,
+)
+from sysid_nn.nets.layered import SigmoidNet
+from sysid_nn.nets.net import Net, SelfFitting, Start
+from sysid_nn.nonlinear.function import StaticFunction, table_for
+from sysid_nn.optimize.minimize import Method
+
+if TYPE_CHECKING:
+    from sysid_nn.gp.function import GPFunction
+    from sysid_nn.gp.settings import GP
+
+_NO_STATE = np.zeros(0)
+
+
+@overload
+def regress(X: Any, y: Any, net: GP, *, starts: int = ..., seed: int = ...) -> GPFunction: ...  # type: ignore[overload-overlap]
+
+
+@overload
+def regress(
+    X: Any,
+    y: Any,
+    net: Net = ...,
+    *,
+    linear: bool | None = ...,
+    penalty: Penalty = ...,
+    early_stopping: bool = ...,
+    method: Method = ...,
+    starts: int = ...,
+    max_iterations: int = ...,
+    test: tuple[Any, Any] | None = ...,
+    seed: int = ...,
+) -> StaticFunction: ...
+
+
+@single_threaded_blas()
+@plain_options
+def regress(
+    X: Any,
+    y: Any,
+    net: Net = SigmoidNet(10),
+    *,
+    linear: bool | None = None,
+    penalty: Penalty = "auto",
+    early_stopping: bool = False,
+    method: Method = "lm",
+    starts: int = 1,
+    max_iterations: int = 200,
+    test: tuple[Any, Any] | None = None,
+    seed: int = 0,
+) -> StaticFunction | GPFunction:
+    """Fit `y = offset + linear @ x + net(x)` to the rows of `X` (N, n) and `y` (N,) or (N, ny).
+
+    Only a `SigmoidNet` has the linear term, unless `linear` says otherwise. A row with a missing
+    input is left out. `test=(X, y)` is scored at each iteration, for `training.plot()`, and
+    decides nothing. The other options are those of `nlarx`. A `GP` takes only `starts` and `seed`.
+
+    >>> x = np.linspace(-3, 3, 100)
+    >>> regress(x, np.sin(x), SigmoidNet(5)).predict([1.0]).round(2)
+    array([0.84])
+    """
+    settings = Settings(penalty, early_stopping, method, starts, max_iterations, seed)
+    signature, run = _scaled_rows(X, y)
+    for given in ((X, y), test or (None, None)):
+        check_same_index(given[0], given[1], "X and y")
+    if isinstance(net, SelfFitting):
+        options = settings.changed(200, linear=linear, test=test)
+        rows, targets = _paired(as_columns(X, "X"), as_columns(y, "y"))
+        return net.fit_rows(signature, rows, targets, np.ndim(y) == 1, **options)
+    n_inputs = run.u.shape[1]
+    check_net(net, n_inputs, run.y.shape[1])
+    within_limit(n_inputs * run.y.shape[1], MOST_UNKNOWNS, "linear gains", "Use fewer columns")
+    tests = []
+    if test is not None:
+        rows, targets = _paired(
+            table_for(signature.inputs, test[0], "X"), table_for(signature.outputs, test[1], "y")
+        )
+        tests = [Run(signature.u_scale.apply(rows), signature.y_scale.apply(targets), _NO_STATE)]
+    with_linear = net.with_linear_term if linear is None else linear
+    task = Task(
+        lambda rng: [static_start(run, net, np.arange(n_inputs), with_linear, rng)[0]],
+        "static",
+        test=tests,
+    )
+    trained = train_static(task, net, settings, signature.y_scale.spread)
+    return StaticFunction(signature, trained.trainee.graph, trained.training, np.ndim(y) == 1)
+
+
+def static_start(
+    run: Run, net: Net, selected: Indices, linear: bool, rng: np.random.Generator
+) -> tuple[Candidate, Start]:
+    """Start a net on what the best hyperplane, or the best constant, leaves of a run's targets."""
+    n_inputs, n_outputs = run.u.shape[1], run.y.shape[1]
+    basis = np.column_stack([run.u[:, : n_inputs * linear], np.ones(len(run.u))])
+    plane = np.array(
+        [np.linalg.lstsq(basis[~np.isnan(y)], y[~np.isnan(y)], rcond=1e-10)[0] for y in run.y.T]
+    )
+    start = net.start(run.u[:, selected], np.nan_to_num(run.y - basis @ plane.T), rng)
+    stage = Stage(
+        n_outputs + np.arange(n_inputs),
+        np.zeros(n_inputs, int),
+        plane[:, :-1],
+        plane[:, -1] + start.offset,
+    )
+    graph = Graph((with_net(stage, net, selected, start, silent=False),), n_inputs, n_outputs)
+    is_linear = bool(np.all(start.outer))
+    return Candidate(Trainee(graph, [run]), prior_of(graph, [start]), is_linear=is_linear), start
+
+
+def train_static(task: Task, net: Net, settings: Settings, y_spread: Array) -> Trained:
+    """Train a task without lags; a net that is finished by its start is only scored."""
+    if not net.finished_by_start:
+        return train(task, settings, y_spread)
+    trainee, training = train(task, replace(settings, max_iterations=0), y_spread)
+    return Trained(trainee, replace(training, method=f"{net}'s own", stop="finished", penalty=None))
+
+
+def _scaled_rows(X: Any, y: Any) -> tuple[Signature, Run]:
+    rows, targets = _paired(as_columns(X, "X"), as_columns(y, "y"))
+    if not rows.shape[1] or np.isnan(targets).all(axis=0).any():
+        raise DataError("X needs a column, and each column of y a value in a complete row of X.")
+    inputs = Channels.of(own_names(X), rows.shape[1], "x", {})
+    outputs = Channels.of(own_names(y), targets.shape[1], "y", {})
+    x_scale, y_scale = Scale.of([rows]), Scale.of([targets])
+    return Signature(inputs, outputs, 0.0, x_scale, y_scale), Run(
+        x_scale.apply(rows), y_scale.apply(targets), _NO_STATE
+    )
+
+
+def _paired(rows: Array, targets: Array) -> tuple[Array, Array]:
+    if len(rows) != len(targets):
+        raise DataError(f"X has {len(rows)} rows but y has {len(targets)}. Give a y for each row.")
+    kept = complete_rows(rows) & ~np.isnan(targets).all(axis=1)
+    return rows[kept], targets[kept]

@@ -1,1 +1,0 @@
-"""`identify`: the trial and error of an expert, done on held-out data."""

@@ -1,0 +1,147 @@
+"""One candidate on one fold of the data: fitted, checked on new input, and scored."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from sysid_nn.analysis.compare import compare
+from sysid_nn.base.arrays import Array, rows_between, spread_out, stretches
+from sysid_nn.base.progress import no_progress_bars
+from sysid_nn.core.model import Model
+from sysid_nn.data.record import Data
+from sysid_nn.fit.probe import Probe
+from sysid_nn.select.candidates import LONG, Recipe
+
+_SET_ASIDE = 0.2
+# Candidates are tried on at most this much of a record.
+_MOST_SAMPLES = 16_000
+
+
+class Fold(NamedTuple):
+    """Records with some outputs hidden, and the hidden stretches as records of their own."""
+
+    training: list[Data]
+    held_out: list[Data]
+
+
+def set_aside(records: Sequence[Data]) -> tuple[list[Data], list[Data]]:
+    """Return all but the last fifth of the samples, and that fifth."""
+    lengths = list(map(len, records))
+
+    def between(start: int, stop: int) -> list[Data]:
+        pieces = map(Data.__getitem__, records, rows_between(lengths, start, stop))
+        return [piece for piece in pieces if len(piece)]
+
+    cut = round((1 - _SET_ASIDE) * sum(lengths))
+    return between(0, cut), between(cut, sum(lengths))
+
+
+def sample_of(records: Sequence[Data]) -> list[Data]:
+    """Return the records, or four evenly spread stretches of long ones."""
+    lengths = list(map(len, records))
+    if sum(lengths) <= _MOST_SAMPLES:
+        return list(records)
+    spans = spread_out(lengths, 4, _MOST_SAMPLES)
+    return [record[rows] for record, own in zip(records, spans, strict=True) for rows in own]
+
+
+def folds_of(records: Sequence[Data], warmup: int, most: int) -> list[Fold]:
+    """Return up to `most` folds, each hiding two eighths of the outputs, far apart.
+
+    The inputs all stay, so a slow plant's state is carried through a hidden stretch in training.
+    Each held-out record begins `warmup` samples early where it can, so that all of it is scored.
+    """
+    lengths, folds = list(map(len, records)), []
+    total = sum(lengths)
+    # Short stretches would flatter a drifting model, so a short record hides whole quarters.
+    n_parts = 8 if total >= 16 * warmup else 4
+    parts = np.split(np.arange(total) * n_parts // total, np.cumsum(lengths)[:-1])
+    for turn in (2, 1, 3, 0)[: 1 if total > LONG else most]:
+        training, held_out = [], []
+        for record, part in zip(records, parts, strict=True):
+            hidden = part % 4 == turn
+            if not hidden.all():
+                training.append(record.replace(y=np.where(hidden[:, None], np.nan, record.y)))
+            held = (record[max(rows.start - warmup, 0) : rows.stop] for rows in stretches(hidden))
+            held_out += [piece for piece in held if len(piece) > warmup]
+        folds.append(Fold(training, held_out))
+    return folds
+
+
+@dataclass(frozen=True, eq=False)
+class Scoring:
+    """How data is run: free (`horizon` None) or k steps ahead, after a warm-up.
+
+    Errors are in units of each output's `spread`.
+    """
+
+    horizon: int | None
+    warmup: int | None
+    spread: Array
+
+    def __str__(self) -> str:
+        return "free-run simulation" if self.horizon is None else f"{self.horizon}-step prediction"
+
+    def errors(self, model: Model, records: Sequence[Data]) -> Array:
+        """Return model minus measurement: NaN where nothing is scored, inf if it diverged."""
+        result = compare(records, model, self.horizon, self.warmup)
+        (response,) = result.responses.values()
+        errors = np.where(np.isnan(response), np.inf, response) - result.measured
+        return np.where(result.scored[:, None], errors / self.spread, np.nan)
+
+
+def size_of(errors: Array) -> float:
+    """Return the mean over outputs of the RMS error."""
+    counts = np.maximum(np.sum(~np.isnan(errors), axis=0), 1)
+    return float(np.mean(np.sqrt(np.nansum(errors**2, axis=0) / counts)))
+
+
+class Trial(NamedTuple):
+    """A fitted candidate: its held-out `errors`, the size of those that it was fitted to, and its
+    scaled `response` to the probe. The last two are taken for a net only.
+    """
+
+    model: Model
+    errors: Array
+    misfit: float
+    response: Array
+
+
+def run_trial(recipe: Recipe, fold: Fold, scoring: Scoring, probe: Probe | None) -> Trial | str:
+    """Fit a candidate, and score it on what the fold holds out; or return why it is out."""
+    nothing: Array = np.zeros((0, len(scoring.spread)))
+    misfit, response = np.nan, nothing
+    try:
+        with no_progress_bars():
+            model = recipe.fit(fold.training)
+        if recipe.is_nonlinear:
+            misfit = _misfit(recipe, model, fold.training, scoring)
+        if recipe.complexity == 1 and probe is not None and growth(model, fold.training) > 1:
+            return "is unstable"
+        if recipe.is_nonlinear and probe is not None:
+            if not probe.allows(response := probe.response(model)):
+                return "blew up on new input"
+            response = response / scoring.spread
+        errors = scoring.errors(model, fold.held_out) if fold.held_out else nothing
+    except Exception as error:  # One candidate's fault must not end the search.
+        return f"failed: {error}"
+    if np.isinf(errors).any() or np.isinf(misfit):
+        return "diverged"
+    return Trial(model, errors, misfit, response)
+
+
+def growth(linear: Model, records: Sequence[Data]) -> float:
+    """Return the logarithm of what a linear model's slowest mode grows by over a record."""
+    radius = linear._radius(records[0].dt)
+    return float(max(map(len, records)) * np.log(radius + 1e-9))
+
+
+def _misfit(recipe: Recipe, model: Model, records: Sequence[Data], scoring: Scoring) -> float:
+    """Return a net's free-run error on its own data; all are level where that says nothing."""
+    if scoring.horizon is not None or model.training is None:
+        return 1.0
+    if recipe.options.get("integrating"):  # Its training error is that of the increments.
+        return size_of(replace(scoring, warmup=None).errors(model, records))
+    return float(np.mean(model.training.rmse / scoring.spread))

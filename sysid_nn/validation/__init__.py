@@ -1,1 +1,0 @@
-"""Scores and tests of a model on data. Knows only the `Model` base."""
