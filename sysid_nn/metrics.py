@@ -36,17 +36,24 @@ def correlation_time(errors: Array) -> float:
     """Return how many consecutive errors (N, ny) hold the information of one independent error.
 
     It is one plus twice the sum of the autocorrelation's leading positive lags, over all outputs.
-    Only measured errors count, so a gap is neither information nor a sign of independence.
+    Only measured errors count, and a lag at which gaps leave few pairs does not end the sum.
 
     >>> round(correlation_time(np.array([[1], [np.nan], [1], [np.nan], [-1], [np.nan], [-1]])), 2)
     1.5
     """
-    columns = [column[~np.isnan(column)][:100_000] for column in errors.T]
-    length = max(map(len, columns))
-    size = 1 << (2 * length - 1).bit_length()
-    power = sum(np.square(np.abs(np.fft.rfft(np.nan_to_num(column), size))) for column in columns)
-    covariance = np.append(np.fft.irfft(power, size)[:length], 0.0)
-    leading = covariance[1 : np.argmax(covariance <= 0)]
+    errors = errors[:100_000]
+    length, seen = len(errors), ~np.isnan(errors)
+
+    def lagged(table: Array) -> Array:
+        size = 1 << (2 * length - 1).bit_length()
+        power = np.square(np.abs(np.fft.rfft(table, size, axis=0))).sum(axis=1)
+        return np.fft.irfft(power, size)[:length]
+
+    covariance = lagged(np.nan_to_num(errors))
+    ends = covariance <= 0
+    if not seen.all():
+        ends &= lagged(1.0 * seen) > 0.5 * np.sum(seen.mean(axis=0) ** 2) * np.arange(length, 0, -1)
+    leading = covariance[1 : np.argmax(np.append(ends, True))]
     return float(1 + 2 * leading.sum() / covariance[0]) if covariance[0] > 0 else 1.0
 
 

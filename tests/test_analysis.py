@@ -334,3 +334,19 @@ def test_correlation_time_counts_the_measured_errors(every):
     errors[np.arange(len(errors)) % every > 0] = np.nan
     expected = (1 + 0.95**every) / (1 - 0.95**every)
     assert_allclose(correlation_time(errors[:, None]), expected, rtol=0.15)
+
+
+def test_resid_finds_a_product_of_inputs():
+    rng = np.random.default_rng(0)
+    u, noise = rng.normal(size=(1000, 2)), 0.02 * rng.normal(size=1000)
+    for product, named in ((u.prod(axis=1), "'u2'"), (u[:, 0] * np.roll(u[:, 0], 1), "'u1':")):
+        est, val = sn.Data(u=u, y=plants.lag(u.sum(axis=1) + product, 0.5) + noise).split(500)
+        assert named in sn.resid(val, sn.oe(est, 1, 1)).findings[0]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_spa_finds_no_false_peak_where_a_held_input_has_no_power(seed):
+    rng = np.random.default_rng(seed)
+    u = plants.held(rng, 1000, 10)
+    found = sn.spa(sn.Data(u=u, y=plants.lag(u, 0.8) + 0.05 * rng.normal(size=1000)))
+    assert found.frequency[np.nanargmax(found.magnitude)] < 0.2

@@ -114,7 +114,7 @@ def test_compare_says_which_models_are_unstable():
     models = {
         "discrete": sn.idpoly(B=[0, 1], F=[1, -1.001]),
         "continuous": sn.idss(0.001, 1, 1, dt=0),
-        "integrator": sn.idpoly(B=[0, 1], F=[1, -2, 1]),
+        "integrator": sn.idpoly(B=[0, 1], F=[1, -3, 3, -1]),
     }
     cautions = sn.compare(DATA, models).cautions
     assert [caution.split()[0] for caution in cautions] == ["discrete", "continuous"]

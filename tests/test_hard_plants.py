@@ -92,3 +92,14 @@ def test_ssest_keeps_a_weak_light_mode_that_distortion_hides_from_a_prediction()
     y += 0.02 * y**2 + 0.01 * y**3 + 1e-4 * rng.normal(size=800)
     poles = np.linalg.eigvals(sn.ssest(sn.Data(u=u, y=y), 6).A)
     assert np.abs(poles - modes[:, None]).min(axis=1).max() < 0.01
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_only_one_of_two_paths_is_unstable(seed):
+    rng, pole = np.random.default_rng(seed), np.exp(0.05)
+    steps, load = plants.held(rng, 1000, 10), rng.normal(size=1000)
+    b, a = np.array([0, 4 * (pole - 1)]), np.array([1, -pole])
+    seen = plants.lag(load, 0.8) + 0.01 * rng.normal(size=1000)
+    u = lfilter(a, a + 2 * b, steps - 2 * seen)
+    model = sn.tfest(sn.Data(u=np.c_[u, load], y=(steps - u) / 2, dt=0.1), 1)
+    assert_allclose(model.parameters, [2, -0.5, 2.231, 2.231], rtol=0.02)

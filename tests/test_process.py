@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import re
 import stat
 import subprocess
@@ -74,14 +75,15 @@ def test_a_failed_plot_leaves_the_old_one(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("*.json")), ids=lambda path: path.stem)
-def test_a_model_file_opens_after_javascript_has_respelled_its_numbers(path, tmp_path):
+def test_a_model_file_opens_after_another_program_has_respelled_its_numbers(path, tmp_path):
     def whole(text):
         return int(float(text)) if float(text).is_integer() else float(text)
 
     sn.save(model := sn.load(path), again := tmp_path / "again.json")
     for source in (again, path):
-        again.write_text(json.dumps(json.loads(source.read_text(), parse_float=whole)))
-        assert str(sn.load(again)) == str(model)
+        for spelling in ({"parse_float": whole}, {"parse_int": float}):
+            again.write_text(json.dumps(json.loads(source.read_text(), **spelling)))
+            assert str(sn.load(again)) == str(model)
 
 
 def test_fits_in_threads_give_blas_its_threads_back_and_match_a_lone_fit():
@@ -150,9 +152,11 @@ def test_a_users_net_reads_its_globals_as_they_are_and_may_raise(monkeypatch):
     def fitted(power):
         monkeypatch.setitem(globals(), "POWER", power)
         x = np.linspace(-2, 2, 50)
-        return sn.regress(x, abs(x) ** abs(power), Power(), penalty=0).predict([1.5])
+        return sn.regress(x, abs(x) ** abs(power), Power(), penalty=0)
 
-    assert_allclose([fitted(2.0), fitted(4.0)], [[1.5**2], [1.5**4]])
+    square, fourth = fitted(2.0), fitted(4.0)
+    assert_allclose([square.predict([1.5]), fourth.predict([1.5])], [[1.5**2], [1.5**4]])
+    assert_allclose(pickle.loads(pickle.dumps(fourth)).predict([1.5]), 1.5**4)
     with pytest.raises(ArithmeticError, match="a negative power"):
         fitted(-1.0)
     with pytest.raises(IndexError):

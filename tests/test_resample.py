@@ -15,6 +15,8 @@ INPUTS = {
     "held off it": held(RNG, 5000, 37),
     "held and noisy": held(RNG, 5000, 50) + 0.02 * RNG.normal(size=5000),
     "one step": 1.0 * (np.arange(5000) >= 1003),
+    "whole volts": np.repeat(RNG.integers(0, 6, 715), 7)[:5000],
+    "pulses": RNG.choice(3, 5000, p=[0.98, 0.01, 0.01]),
     "smooth": sn.multisine(5000, band=(0, 0.03)),
     "white": RNG.normal(size=5000),
 }
@@ -25,10 +27,14 @@ INPUTS = {
 def test_the_time_constant_and_gain_are_kept(kind, dt):
     data = sn.Data(u=INPUTS[kind], y=lag(INPUTS[kind], np.exp(-1 / 20)))
     model = sn.procest(data.resample(dt), "P1")
-    assert_allclose([model.Tp1, model.Kp], [20, 1], rtol=0.08 if kind == "white" else 0.03)
+    assert_allclose(
+        [model.Tp1, model.Kp],
+        [20, 1],
+        rtol=0.08 if kind in ("white", "pulses", "whole volts") else 0.03,
+    )
 
 
-@given(st.integers(0, 99), st.integers(11, 60), st.sampled_from([0.25, 1.5, 4, 10]))
+@given(st.integers(0, 99), st.integers(20, 60), st.sampled_from([0.25, 1.5, 4, 10]))
 def test_a_mode_stays_a_mode(seed, hold, dt):
     mode = np.repeat(np.random.default_rng(seed).integers(0, 3, 40), hold)
     slower = sn.Data(u=mode, y=mode).resample(dt)

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Models: TypeAlias = Model | Sequence[Model] | Mapping[str, Model]
-# By how much rounding can move a double integrator's poles.
-_ROUNDING = 1e-6
+# By how much rounding can move a triple integrator's poles.
+_ROUNDING = 2e-5
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,7 @@
 """The statistical tests of one output's errors. Each allows for their colour, and for gaps."""
 
 from collections.abc import Iterator
+from itertools import chain, combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ EXACT = 1e-6
 # Samples over which the errors may be correlated.
 _LONGEST_COLOUR = 30_000
 # Errors that stay above the output's own variation count as at least this many independent ones.
-_FEWEST_INDEPENDENT = 10
+_FEWEST_INDEPENDENT = 15
 
 
 class Source(NamedTuple):
@@ -37,16 +38,28 @@ class Source(NamedTuple):
         return cls(values, power, irfft(power, size)[: lags + 1])
 
 
-def curves_of(signal: Array, lags: int) -> Iterator[Source]:
-    """Yield an odd and an even function of a signal, less what a straight line explains of each."""
-    line = np.where(np.isnan(signal), np.nan, _normalised(signal, 1e-12))
+def curves_of(signals: Array, lags: int) -> Iterator[tuple[set[int], Source]]:
+    """Yield nonlinear functions of the columns, each with the columns that it depends on.
+
+    They are an odd and an even curve of each, its product with its previous value, and the product
+    of each pair; all less what straight lines in those columns explain.
+    """
+    lines = np.column_stack([_normalised(column, 1e-12) for column in signals.T] or [signals])
+    known = ~np.isnan(signals)
     # Bounded, so that a few extreme samples cannot carry a test.
-    squashed = np.tanh(line * np.sqrt(np.sum(~np.isnan(line))))
-    for curve in (squashed, squashed**2):
-        left = curve - line * np.nansum(line * curve)
+    squashed = np.where(known, np.tanh(lines * np.sqrt(known.sum(axis=0))), np.nan).T
+    curves = (
+        ({j}, curve)
+        for j, own in enumerate(squashed)
+        for curve in (own, own**2, own * np.roll(own, 1))
+    )
+    pairs = (({j, k}, squashed[j] * squashed[k]) for j, k in combinations(range(len(squashed)), 2))
+    for columns, curve in chain(curves, pairs):
+        for j in columns:
+            curve = curve - lines[:, j] * np.nansum(lines[:, j] * curve)
         # A signal of two values has no curve.
-        if np.nanstd(left) > EXACT:
-            yield Source.of(left, lags)
+        if not np.isnan(curve).all() and np.nanstd(curve) > EXACT:
+            yield columns, Source.of(curve, lags)
 
 
 class ErrorTests:

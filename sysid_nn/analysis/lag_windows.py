@@ -16,7 +16,10 @@ _PEAK, _OVERALL = 5.0, 6.0
 
 
 class SpectralEstimate(NamedTuple):
-    """`gains` (n, ny, nu), with their mean square errors `along` and `across` their direction."""
+    """`gains` (n, ny, nu), with their mean square errors `along` and `across` their direction.
+
+    `weakness` (n, nu) is one over the power that each input has of its own.
+    """
 
     gains: Any
     along: Array
@@ -24,6 +27,7 @@ class SpectralEstimate(NamedTuple):
     noise: Array
     noise_variance: Array
     coherence: Array
+    weakness: Array
 
     def allowing_for(self, sharper: Any, chance: Array) -> "SpectralEstimate":
         """Add the square of the gains' distance from `sharper` ones, less its `chance` variance."""
@@ -77,7 +81,9 @@ class LagWindows:
         mirror = 1 + np.exp(-np.square(np.minimum(angles, np.abs(np.pi - angles)) * width / 2))
         spread = (share * mirror)[:, None] * total
         variance = spread[..., None] * inverse[:, None] / 2
-        return SpectralEstimate(gains, variance, variance, noise, spread * total, coherence)
+        return SpectralEstimate(
+            gains, variance, variance, noise, spread * total, coherence, inverse
+        )
 
     @cached_property
     def sharp(self) -> int:
@@ -108,6 +114,21 @@ class LagWindows:
         blur = _beyond(own.noise - noise, share * far.noise_variance)
         own = own._replace(noise_variance=variance + blur)
         return own.allowing_for((4 * far.gains - near.gains) / 3, share * far.along)
+
+    def steadied(self, found: SpectralEstimate, angles: Array | int) -> SpectralEstimate:
+        """Take the gain from a narrower window where the sharp one looks into a notch of an input.
+
+        A held input has such notches, and the noise in them would pass for peaks.
+        """
+        gains, variance = found.gains, self.at(self.sharp, angles).along
+        for width in reversed([width for width in self._choices if width < self.sharp]):
+            narrow = self.at(width, angles)
+            in_notch = (found.weakness > 2 * narrow.weakness)[:, None]
+            # Where the gain is known well, the narrow window would only blur it.
+            in_notch = in_notch & (8 * variance > np.abs(narrow.gains) ** 2)
+            agrees = np.abs(narrow.gains - found.gains) ** 2 < 18 * variance
+            gains = np.where(in_notch & agrees, narrow.gains, gains)
+        return found._replace(gains=gains)
 
     def _differs(self, found: dict[int, SpectralEstimate], width: int, wider: int) -> bool:
         """Return whether a wider window changes the gains or the noise by more than chance."""

@@ -163,7 +163,7 @@ class _Run:
         self.errors, u = end_to_end(errors, lags), end_to_end([u for u in inputs if len(u)], lags)
         self.measured = end_to_end([model.signature.scaled(r)[1] for r in records if len(r)], lags)
         self.inputs = [Source.of(column, lags) for column in u.T]
-        self.curves = [list(curves_of(column, lags)) for column in u.T]
+        self.u = u
         training = model.training
         self.claims_white = self.reach > 0 and not (training and "instrument" in training.method)
         self.risk = risk / (len(model.outputs) * (len(model.inputs) + self.claims_white + 3))
@@ -200,8 +200,8 @@ class _Output:
         self.has_power |= bool(np.nanmean(errors**2) <= small)
         if not (self.has_power or self.fails):
             self.findings.append(
-                f"The record is too short, for errors as slow as those of '{self._name}', to show "
-                "even a gross misfit. Use a longer record, with livelier inputs."
+                f"The record is too short, or its inputs too still, to show even a gross misfit in "
+                f"errors like those of '{self._name}'. Use a longer record, with livelier inputs."
             )
 
     @property
@@ -235,17 +235,16 @@ class _Output:
         return first
 
     def _test_curves(self, first_lags: list[int], modelled: Array) -> None:
-        """Test curves of each input, and of the model's output, which joins the inputs' pasts."""
-        run, tests = self._run, self.tests
-        names = [*(f"the input '{name}'" for name in run.model.inputs), "the modelled output"]
-        groups = zip(
-            names, [*run.curves, curves_of(modelled, run.lags)], [*first_lags, 0], strict=True
-        )
-        chances = []
-        for name, curves, first in groups:
-            for curve in curves:
-                explained = tests.explained(curve, tests.cross(curve)[run.lags + first :])
-                chances.append((chance_of_squares(*explained), name))
+        """Test curves of the inputs, and of the model's output, which joins the inputs' pasts."""
+        run, tests, chances = self._run, self.tests, []
+        for signals, names, firsts in (
+            (run.u, [f"the input '{name}'" for name in run.model.inputs], first_lags),
+            (modelled[:, None], ["the modelled output"], [0]),
+        ):
+            for columns, curve in curves_of(signals, run.lags):
+                cross = tests.cross(curve)[run.lags + max(firsts[j] for j in columns) :]
+                named = " and ".join(names[j] for j in sorted(columns))
+                chances.append((chance_of_squares(*tests.explained(curve, cross)), named))
         least, name = min(chances, default=(1.0, ""))
         self._add(
             "no nonlinear dependence",

@@ -93,7 +93,9 @@ def spa(data: Records, *, window: int | None = None, frequency: Any = None) -> S
         angles: Array = np.linspace(0, np.pi, max(128, 2 * width) + 1)[1:]
     else:
         angles = checked_frequencies(frequency) * signature.dt
-    found = windows.with_bias(width, len(angles) if frequency is None else angles)
+    grid = len(angles) if frequency is None else angles
+    found = windows.with_bias(width, grid)
+    found = found if window else windows.steadied(found, grid)
     return _spectrum(f"spa, window {width}", signature, angles, found, smooth=True)
 
 
@@ -150,7 +152,7 @@ def etfe(data: Records, *, smoothing: int | None = None, period: int | None = No
     variance = (noise / (repeats * counts[:, None]))[..., None] * inverse[:, None]
     angles = 2 * np.pi * (firsts + (counts + 1) / 2) / size
     doubt = noise**2 / np.maximum(averages - nu, 1)
-    found = SpectralEstimate(gains, variance / 2, variance / 2, noise, doubt, coherence)
+    found = SpectralEstimate(gains, variance / 2, variance / 2, noise, doubt, coherence, inverse)
     if (third := group // 3) * len(tables) >= max(nu, 1):
         # Pooling blurs a peak; the middle third of each group shows by how much.
         middles = (firsts + (counts - third) // 2)[:, None] + np.arange(third)

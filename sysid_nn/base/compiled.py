@@ -7,7 +7,7 @@ A compiled function may call helpers from its own file only, or functions that i
 from collections.abc import Callable, Hashable
 from functools import cached_property, update_wrapper
 from types import CodeType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -57,13 +57,9 @@ class Compiled:
         except (RuntimeError, OSError):  # Nowhere to cache, or that folder is full or closed.
             return numba.njit(self.signature, **options)(self.function)
 
-    @property
+    @cached_property
     def pointer(self) -> Any:
         """What to pass for a `FunctionType` argument."""
-        return self._pointer
-
-    @cached_property
-    def _pointer(self) -> Any:
         if self.native is self.function:  # NUMBA_DISABLE_JIT is set.
             return self.function
         return _Pointer(self.native.overloads[self.signature.args], self.signature)
@@ -76,7 +72,7 @@ class Compiled:
 
 
 class UsersFunction(Compiled):
-    """A user's function, which behaves as it would in Python.
+    """A user's function, which reads its globals as they are.
 
     Numba freezes the globals that it reads, so it is never cached on disk, and is compiled again
     when one of them changes. Its indexes are checked, and its exceptions reach the caller.
@@ -98,8 +94,21 @@ class UsersFunction(Compiled):
 
     @property
     def pointer(self) -> Any:
-        # A bare address is called through a C wrapper, which swallows exceptions.
         return self.native
+
+    def pinned(self) -> "Pinned":
+        """Return the function as its globals are now."""
+        return Pinned(self.native)
+
+
+class Pinned(NamedTuple):
+    """A user's function as it was once compiled. In another process it is compiled anew."""
+
+    # Numba's dispatcher: a bare address is called through a C wrapper, which swallows exceptions.
+    pointer: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
 
 
 def _outer_values(function: Callable[..., Any]) -> list[Any]:

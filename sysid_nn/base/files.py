@@ -33,7 +33,7 @@ def check_not_protected(path: FilePath) -> None:
     """Refuse a read-only file, which a rename would replace all the same, or a closed folder."""
     try:
         # The mode counts too, since the system lets an administrator write to anything.
-        if not (Path(path).stat().st_mode & 0o222 and os.access(path, os.W_OK)):
+        if not (Path(path).stat().st_mode & 0o222 and os.access(Path(path), os.W_OK)):
             raise PermissionError(errno.EACCES, "it is read-only")
     except FileNotFoundError:
         return

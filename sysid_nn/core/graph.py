@@ -5,6 +5,7 @@ model is one with hidden outputs too, and a block model is several stages in a r
 """
 
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Protocol
@@ -12,7 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from sysid_nn.base.arrays import Array, Indices, row_blocks
-from sysid_nn.base.compiled import Compiled
+from sysid_nn.base.compiled import Compiled, UsersFunction
 from sysid_nn.base.immutable import Immutable, stored_as
 from sysid_nn.core.dynamics import Trace
 from sysid_nn.core.loops import advance, differentiate, lean_row_function
@@ -56,6 +57,11 @@ class Stage(Immutable, stored_type="stage"):
             if name != "net":
                 kind = np.int64 if name in ("channels", "lags", "selected") else np.float64
                 self._set(name, np.ascontiguousarray(() if value is None else value, dtype=kind))
+        function = getattr(self.net, "evaluate", None)
+        if isinstance(function, UsersFunction) and not getattr(self.net, "_pinned", None):
+            # A model must not change when the user gives a global another value for the next fit.
+            self._set("net", copy(self.net))
+            vars(self.net)["_pinned"] = function.pinned()
         super().__post_init__()
 
     @property
@@ -87,7 +93,7 @@ class Stage(Immutable, stored_type="stage"):
         weights, linear, offset = self._unpack(parameters)
         function = _no_net if self.net is None else self.net.evaluate
         work = 0 if self.net is None else self.net.work_size(len(self.selected), self.fixed)
-        pointer = function.pointer if isinstance(function, Compiled) else function
+        pointer = getattr(getattr(self.net, "_pinned", None) or function, "pointer", function)
         arguments = (pointer, weights, self.fixed, linear, work, self.selected)
         offset = offset if len(offset) else np.zeros(self.n_outputs)
         return (*arguments, self.channels, self.lags), offset

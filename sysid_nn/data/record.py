@@ -189,8 +189,8 @@ class Data:
 
         Outputs pass a zero-phase filter against aliasing. An input becomes its mean over each new
         sample, since models take it to be held; one that changes faster is filtered too.
-        States coded as digits, such as a mode, keep their values. A new sample is missing if an
-        old one that it stands for is.
+        Lasting states coded as digits, such as a mode, keep their values. A new sample is missing
+        if an old one that it stands for is.
         """
         from sysid_nn.data.resampling import resampled_input, resampled_output
 

@@ -51,9 +51,16 @@ def _lasts(signal: Array, span: float) -> bool:
 
 
 def _codes(signal: Array, span: float) -> Array:
-    """Return the values of a signal of states, which are single digits that last; else none."""
-    levels = np.unique(signal[~np.isnan(signal)]) if _lasts(signal, span) else signal[:0]
-    return levels if np.isin(levels, range(-9, 10)).all() else levels[:0]
+    """Return the values of a signal of states, or else none.
+
+    States are single digits, and nine in ten of them last for two new samples: picking one value
+    for each sample would move or lose shorter ones.
+    """
+    seen = signal[~np.isnan(signal)]
+    stays = np.diff(np.flatnonzero(np.diff(seen)))
+    if len(stays) and np.quantile(stays, 0.1) < 2 * span:
+        return seen[:0]
+    return np.unique(seen) if np.isin(seen, range(-9, 10)).all() else seen[:0]
 
 
 def _mean_ahead(signal: Array, rows: Array, span: float) -> Array:

@@ -37,6 +37,8 @@ def load(path: FilePath) -> Any:
         raise _damaged(path, f"it is not complete JSON ({error})") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ModelFileError(f"{path} is not a sysid-nn model file. Open one that save() wrote.")
+    if isinstance(document.get("version"), float):  # Its last writer knew no whole numbers.
+        document = json.loads(json.dumps(document), parse_float=_whole_if_it_is)
     version = document.get("version")
     if isinstance(version, int) and version > VERSION:
         raise ModelFileError(
@@ -54,6 +56,10 @@ def load(path: FilePath) -> Any:
         raise
     except (KeyError, TypeError, ValueError) as error:
         raise _damaged(path, f"it does not describe a model ({error})") from None
+
+
+def _whole_if_it_is(text: str) -> float:
+    return int(number) if (number := float(text)).is_integer() and abs(number) < 2**53 else number
 
 
 def _damaged(path: FilePath, fact: str) -> ModelFileError:

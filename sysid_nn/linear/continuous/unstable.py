@@ -69,7 +69,11 @@ def unstable_fit(stable: PathFit, segments: Sequence[Segment], limit: int) -> Pa
     dynamics = ObservedPaths(form, lower, upper, given.dt, given.offset, at_rest=False)
     runs = [Run(np.hstack(both), both.y, np.zeros(dynamics.n_free_states)) for both in segments]
     problem = OutputError(dynamics, runs)
-    starts = [dynamics.pack(_start(mirror, part, z, limit).clip(lower, upper)) for z in guesses]
+    starts = [
+        dynamics.pack(values.clip(lower, upper))
+        for roots in guesses
+        for values in _starts(mirror, part, roots, limit)
+    ]
     found = PathFit(dynamics, problem, descend(dynamics, problem, starts, limit))
     poles = np.concatenate([np.roots(form.rational(row).denominator) for row in found.values])
     if not (poles.real.max() > 0 and found.mean_square < stable.mean_square):
@@ -95,14 +99,20 @@ def _unstable_roots(
     return [roots for roots in beyond if 0 < len(roots) <= order]
 
 
-def _start(stable: PathDynamics, segments: Sequence[Segment], roots: Array, limit: int) -> Array:
-    """Fit the stable plant that an all-pass filter makes of this one, and mirror its poles back."""
+def _starts(
+    stable: PathDynamics, segments: Sequence[Segment], roots: Array, limit: int
+) -> list[Array]:
+    """Fit the stable plant that an all-pass filter makes of this one, and mirror its poles back.
+
+    The unstable poles may be in every input's path, or in one alone.
+    """
     top, bottom = with_roots(roots) / np.abs(roots).prod(), with_roots(1 / roots)
     passed = [
         Segment(u, np.where(np.isnan(y), np.nan, filtered(bridged(y)[:, 0], bottom, top)[:, None]))
         for u, y in segments
     ]
-    values = search_paths(stable, passed, True, limit).values
+    mirrored = search_paths(stable, passed, True, limit).values
+    values = mirrored.copy()
     for row in values:
         path = stable.form.rational(row)
         poles = np.roots(path.denominator) + 0j
@@ -110,7 +120,8 @@ def _start(stable: PathDynamics, segments: Sequence[Segment], roots: Array, limi
             nearest = np.argmin(np.abs(poles + pole) + 1e100 * (poles.real > 0))
             poles[nearest] = complex(abs(poles[nearest].real), poles[nearest].imag)
         row[:] = stable.form.nearest(path._replace(denominator=with_roots(poles)))
-    return values
+    alone = np.eye(len(values), dtype=bool)[: len(values) * (len(values) > 1), :, None]
+    return [values, *np.where(alone, values, mirrored)]
 
 
 def _surprise(fit: PathFit) -> float:
