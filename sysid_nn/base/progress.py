@@ -12,11 +12,17 @@ _SECONDS_UNSEEN = 2.0
 _hidden = ContextVar("hidden", default=False)
 
 
+class _Bar(tqdm):  # type: ignore[misc]
+    """A bar without tqdm's watching thread, which would outlive the call."""
+
+    monitor_interval = 0
+
+
 def progress_bar(description: str, unit: str, total: int | None = None) -> Any:
     """Return a tqdm bar, which leaves no trace when it closes."""
     # With None, tqdm shows itself on a terminal; it takes a notebook's stream for a file.
     disable = _hidden.get() or (False if "ipykernel" in sys.modules else None)
-    return tqdm(
+    return _Bar(
         desc=description,
         unit=unit,
         total=total,
