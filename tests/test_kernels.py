@@ -67,7 +67,7 @@ def test_values(name):
 @pytest.mark.parametrize("score", SCORES)
 @pytest.mark.parametrize("name", KERNELS)
 def test_gradients(name, score, monkeypatch):
-    monkeypatch.setattr("sysid_nn.gp.posterior._BLOCK_NUMBERS", 1)
+    monkeypatch.setattr("sysid_nn.base.arrays._BLOCK_NUMBERS", 1)
     kernel = KERNELS[name][0] + k.White(0.3) * (k.Linear(3.0) + 1)
     rows = Rows(X, np.column_stack([np.ones(25), X[:, 0]]), np.sin(X).sum(axis=1))
     expected = plants.central_differences(

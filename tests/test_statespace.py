@@ -10,7 +10,7 @@ from scipy.signal import dlsim, lfilter
 
 import sysid_nn as sn
 from sysid_nn.data.experiments import Segment
-from sysid_nn.data.lagged import Lagged
+from sysid_nn.data.lagged import Lagged, _gram_by_correlation, gram_of
 
 ESTIMATORS = pytest.mark.parametrize("estimate", [sn.n4sid, sn.ssest])
 
@@ -121,3 +121,18 @@ def test_stopping_early_under_a_drift_leaves_a_stable_plant_stable(seed):
     model = sn.ssest(plants.drifting(seed)[0], 3)
     assert "stopped early" in model.training.stop
     assert np.abs(np.linalg.eigvals(model.A)).max() < 1
+
+
+@given(st.integers(0, 999), st.sampled_from([0, 0.02, 0.2]))
+def test_the_gram_matrix_of_any_lags_through_gaps_is_that_of_the_matrix(seed, missing):
+    rng = np.random.default_rng(seed)
+    tables = [rng.normal(size=(n, 3)) for n in (*rng.integers(0, 60, 2), 700)]
+    for table in tables:
+        table[rng.random(table.shape) < missing] = np.nan
+    channels, lags = rng.integers(0, 3, 9), rng.choice([0, 1, 2, 3, 5, 30, 31], 9)
+    rows = np.array(
+        [[*own[t - lags, channels], 1] for own in tables for t in range(lags.max(), len(own))]
+    )
+    rows = rows[~np.isnan(rows).any(axis=1)]
+    for route in gram_of, _gram_by_correlation:
+        assert_allclose(route(tables, channels, lags), rows.T @ rows, atol=1e-9)

@@ -108,7 +108,7 @@ def complete_rows(table: Array) -> Mask:
     return complete
 
 
-def row_blocks(n_rows: int, numbers_per_row: int) -> Iterator[slice]:
-    """Cut a Jacobian's rows into blocks, so that memory does not grow with the record."""
-    size = max(256, _BLOCK_NUMBERS // max(numbers_per_row, 1))
+def row_blocks(n_rows: int, numbers_per_row: int, least: int = 256) -> Iterator[slice]:
+    """Cut a matrix's rows into blocks, so that memory does not grow with the record."""
+    size = max(least, _BLOCK_NUMBERS // max(numbers_per_row, 1))
     return (slice(start, min(start + size, n_rows)) for start in range(0, n_rows, size))

@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from scipy import fft
 from scipy.linalg import cho_solve, lapack, solve_toeplitz, solve_triangular
 
-from sysid_nn.base.arrays import Array, Indices, bridged
+from sysid_nn.base.arrays import Array, Indices, Mask, bridged, row_blocks, stretches
 from sysid_nn.base.filtering import filtered
 from sysid_nn.data.experiments import Segment
-from sysid_nn.data.regressors import Taps
 
 # Noise-free data makes the products singular; this is a little above their rounding.
 _LAGGED_RIDGE = 1e-13
@@ -16,6 +17,8 @@ _LAGGED_RIDGE = 1e-13
 _SIGNIFICANT = 25.0
 _LONG_ARX = 30
 _MOST_LAGS = 64
+# What correlations cost, in multiplications of a matrix product: for each sample, and once.
+_PRODUCTS_PER_CORRELATION, _PRODUCTS_TO_SET_UP = 500, 10_000_000
 
 
 def end_to_end(tables: Sequence[Array], gap: int) -> Array:
@@ -24,19 +27,102 @@ def end_to_end(tables: Sequence[Array], gap: int) -> Array:
     return np.concatenate([part for table in tables for part in (table, between)])
 
 
-def lagged_products(table: Array, most: int) -> Array:
-    """Return `[k, i, j] = sum table[t + k, i] table[t, j]` for k up to `most`; NaN counts as 0.
+def lagged_products(table: Array, most: int, earlier: Array | None = None) -> Array:
+    """Return `[k, i, j] = sum table[t + k, i] earlier[t, j]` for k up to `most`; NaN counts as 0.
+
+    By default the table is its own `earlier` one.
 
     >>> lagged_products(np.array([[1.0], [2.0], [3.0]]), 2).round(9).ravel()
     array([14.,  8.,  3.])
     """
-    size = 1 << max(4 * most, 255).bit_length()
-    stride = size - most
-    padded = np.pad(np.nan_to_num(table), ((0, size), (0, 0)))
-    blocks = np.lib.stride_tricks.sliding_window_view(padded, size, axis=0)[::stride]
-    later, earlier = np.fft.rfft(blocks), np.fft.rfft(blocks[..., :stride], size)
-    spectrum = later.transpose(2, 1, 0) @ earlier.conj().transpose(2, 0, 1)
-    return np.fft.irfft(spectrum, axis=0)[: most + 1]
+    size = 1 << int(min(max(4 * most, 255), len(table) + most)).bit_length()
+    stride, earlier = size - most, table if earlier is None else earlier
+
+    def blocks(signals: Array, some: slice) -> Array:
+        padded = np.zeros((signals.shape[1], (some.stop - some.start) * stride + most))
+        part = signals[some.start * stride : some.stop * stride + most].T
+        np.copyto(padded[:, : part.shape[1]], part, where=~np.isnan(part))
+        return sliding_window_view(padded, size, axis=1)[:, ::stride]
+
+    spectrum = np.zeros((size // 2 + 1, table.shape[1], earlier.shape[1]), complex)
+    # A few blocks at a time, so that they and their spectra stay in the processor's cache.
+    for some in row_blocks(-(-len(table) // stride), 8 * size, least=1):
+        late, early = blocks(table, some), blocks(earlier, some)[..., :stride]
+        first, second = fft.rfft(late), fft.rfft(early, size).conj()
+        spectrum += first.transpose(2, 0, 1) @ second.transpose(2, 1, 0)
+    return fft.irfft(spectrum, size, axis=0)[: most + 1]
+
+
+def window_products(signals: Array, used: Mask, length: int, beside: Array) -> Array:
+    """Return the sums over the `used` rows of the products of some columns, without forming them.
+
+    The columns are each signal at lags 0 to `length - 1` in turn, then those `beside`. One more lag
+    on both sides changes a product only by the rows where a stretch of used ones begins or ends, so
+    a correlation, the first row of each block, gives all the rest.
+    """
+    width, size = signals.shape[1], signals.shape[1] * length
+    now = np.vstack([signals.T, beside.T]).T
+    now[~used] = 0.0
+    first = lagged_products(now, length - 1, signals).transpose(1, 2, 0)
+    edges, change = np.diff(np.pad(used, 1).view(np.int8)), np.zeros((size, size))
+    at = np.flatnonzero(edges)
+    for some in row_blocks(len(at), size):
+        before = signals[np.maximum(at[some, None] - 1 - np.arange(length), 0)]
+        before = np.nan_to_num(before.transpose(0, 2, 1).reshape(-1, size))
+        change += (before.T * edges[at[some]]) @ before
+    change, lagged = change.reshape((width, length) * 2), np.empty((width, length) * 2)
+    lagged[:, 0], lagged[..., 0] = first[:width], first[:width].transpose(1, 2, 0)
+    for lag in range(1, length):
+        lagged[:, lag, :, 1:] = lagged[:, lag - 1, :, :-1] + change[:, lag - 1, :, :-1]
+    across, own = first[width:].reshape(-1, size), now[:, width:]
+    return np.block([[lagged.reshape(size, size), across.T], [across, own.T @ own]])
+
+
+def gram_of(tables: Sequence[Array], channels: Indices, lags: Indices) -> Array:
+    """Return the sums of products of `table[t - lags[k], channels[k]]`, and last of a constant 1.
+
+    The sums run over each row of each table in which none of those is missing.
+
+    >>> gram_of([np.array([[1.0], [2.0], [3.0]])], np.array([0, 0]), np.array([0, 1])).round(9)
+    array([[13.,  8.,  5.],
+           [ 8.,  5.,  3.],
+           [ 5.,  3.,  2.]])
+    """
+    # Correlations cost the same at any depth, and so pay only for many lags of a long record.
+    rows, columns = sum(map(len, tables)), len(lags) + 1
+    if rows * (columns**2 - _PRODUCTS_PER_CORRELATION * tables[0].shape[1]) > _PRODUCTS_TO_SET_UP:
+        return _gram_by_correlation(tables, channels, lags)
+    gram, depth = np.zeros((columns, columns)), int(lags.max())
+    for table in tables:
+        for some in row_blocks(len(table) - depth, columns):
+            signals = np.ascontiguousarray(table[some.start : some.stop + depth].T)
+            windows = sliding_window_view(signals, signals.shape[1] - depth, axis=1)
+            values = np.vstack([windows[channels, depth - lags], np.ones(windows.shape[2])])
+            if np.isnan(signals).any():
+                values = values[:, ~np.isnan(values).any(axis=0)]
+            gram += values @ values.T
+    return gram
+
+
+def _gram_by_correlation(tables: Sequence[Array], channels: Indices, lags: Indices) -> Array:
+    used = np.concatenate([np.arange(len(own)) >= lags.max() for own in tables])
+    # Each run of consecutive lags is a window on one delayed signal.
+    signals: list[Array] = []
+    windows, places = np.zeros(len(lags), int), np.zeros(len(lags), int)
+    for channel in np.unique(channels).tolist():
+        own = channels == channel
+        for run in stretches(np.bincount(lags[own]) > 0):
+            inside = own & (run.start <= lags) & (lags < run.stop)
+            windows[inside], places[inside] = len(signals), lags[inside] - run.start
+            signal = np.concatenate([table[:, channel] for table in tables])
+            signals.append(signal := np.roll(signal, run.start) if run.start else signal)
+            if (missing := np.isnan(signal)).any():
+                so_far = np.cumsum(np.pad(missing, (run.stop - run.start, 0)))
+                used &= so_far[-len(used) :] == so_far[: len(used)]
+    length = int(places.max()) + 1
+    gram = window_products(np.array(signals).T, used, length, np.ones((len(used), 1)))
+    order = np.append(windows * length + places, -1)
+    return gram[np.ix_(order, order)]
 
 
 def autoregression(
@@ -67,10 +153,9 @@ def moments(
     """
     sizes = [len(span) for span in spans]
     lags = np.array([lag for span in spans for lag in span], dtype=np.int64)
-    taps = Taps(np.repeat(np.arange(len(spans)), sizes), lags, np.ones((1, len(lags)), bool))
-    gram, sums, count = np.zeros((len(lags), len(lags))), np.zeros(len(lags)), 0
-    for values, _ in taps.rows(segments):
-        gram, sums, count = gram + values.T @ values, sums + values.sum(axis=0), count + len(values)
+    tables = [np.hstack([y, u]) for u, y in segments]
+    whole = gram_of(tables, np.repeat(np.arange(len(spans)), sizes), lags)
+    gram, sums, count = whole[:-1, :-1], whole[-1, :-1], round(whole[-1, -1])
     places: list[Indices] = np.split(np.arange(len(lags)), np.cumsum(sizes)[:-1])
     gram -= centred * np.outer(sums, sums) / max(count, 1)
     # Just above rounding, so that exact data and poor inputs leave it positive definite.
@@ -94,9 +179,10 @@ class Lagged:
     def __init__(self, segments: Sequence[Segment], depth: int, offset: bool) -> None:
         self.ny, self.nu = segments[0].y.shape[1], segments[0].u.shape[1]
         self.width = self.ny + self.nu
-        self.signals = [np.hstack([bridged(y), u]) for u, y in segments if len(y) > depth]
-        self.count = sum(len(z) - depth for z in self.signals)
-        self.products = _products(self.signals, depth) / self.count
+        lags, channels = np.divmod(np.arange(self.width * (depth + 1)), self.width)
+        sums = gram_of([np.hstack([bridged(y), u]) for u, y in segments], channels, lags)
+        self.count = round(sums[-1, -1])
+        self.products = sums / self.count
         self.constant = np.arange(len(self.products) - offset, len(self.products))
 
     def at(self, first: int, last: int | None = None) -> Indices:
@@ -187,34 +273,6 @@ def root(products: Array) -> Array:
             break
         ridge *= 10
     return factor
-
-
-def _products(signals: Sequence[Array], depth: int) -> Array:
-    """Sum over all windows of the zero-padded signals, then take away those that overhang."""
-    width, lags = signals[0].shape[1], np.arange(depth + 1)
-    size = width * len(lags)
-    length = 1 << (min(max(map(len, signals)), max(900, depth)) + depth).bit_length()
-    chunk, products = length - depth, np.zeros((size + 1, size + 1))
-    spectra = np.zeros((width, width, length // 2 + 1), dtype=complex)
-    for z in signals:
-        for first in range(0, len(z), chunk):
-            early, late = (
-                np.fft.rfft(z[first : first + count].T, length) for count in (chunk, length)
-            )
-            spectra += late[:, None] * early.conj()
-        for edge in (z[:depth], np.zeros((depth, width))), (np.zeros((depth, width)), z[-depth:]):
-            overhang = np.vstack(edge[::-1])[np.add.outer(depth + lags[:-1], -lags)]
-            overhang = overhang.reshape(depth, size)
-            products[:size, :size] -= overhang.T @ overhang
-        totals = np.vstack([np.zeros(width), np.cumsum(z, axis=0)])
-        products[-1, :size] += (totals[len(z) - lags] - totals[depth - lags]).ravel()
-        products[-1, -1] += len(z) - depth
-    moments = np.fft.irfft(spectra, length)[..., : depth + 1].transpose(2, 0, 1)
-    both_ways = np.concatenate([moments[:0:-1].transpose(0, 2, 1), moments])
-    toeplitz = both_ways[depth - np.subtract.outer(lags, lags)]
-    products[:size, :size] += toeplitz.transpose(0, 2, 1, 3).reshape(size, size)
-    products[:size, -1] = products[-1, :size]
-    return products
 
 
 def convolved(signal: Array, taps: Array) -> Array:

@@ -3,13 +3,12 @@
 import numpy as np
 from scipy.linalg import blas, lapack
 
-from sysid_nn.base.arrays import Array
+from sysid_nn.base.arrays import Array, row_blocks
 from sysid_nn.gp.kernel import Kernel, Pairs
 from sysid_nn.gp.posterior import (
     Posterior,
     Rows,
     backward,
-    blocks,
     forward,
     generalised_fit,
     gram_factor,
@@ -65,7 +64,7 @@ def _gradient(kernel: Kernel, x: Array, lower: Array) -> Array:
     """Return the gradient of `sum(W * S)`, given the symmetric W's lower triangle to overwrite."""
     gradient = kernel.gradient(Pairs(x, noisy=True), lower.diagonal())
     np.fill_diagonal(lower, 0.0)
-    for rows in blocks(len(x), len(x)):
+    for rows in row_blocks(len(x), len(x), least=16):
         pairs = Pairs(x[rows], x[rows.start :])
         gradient += 2 * kernel.gradient(pairs, lower.T[rows, rows.start :])
     return gradient

@@ -1,20 +1,17 @@
 """A Gaussian process of one output, conditioned on data."""
 
-from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import lapack, solve_triangular
 
-from sysid_nn.base.arrays import Array, Indices
+from sysid_nn.base.arrays import Array, Indices, row_blocks
 from sysid_nn.base.immutable import Immutable
 from sysid_nn.gp.kernel import Kernel, Pairs
 
 # Added to the diagonal as a share of its mean, the smallest that lets the factorisation through.
 JITTERS = (1e-12, 1e-10, 1e-8, 1e-6, 1e-4)
-# A block of a kernel's values, and its temporaries, should stay in the processor's cache.
-_BLOCK_NUMBERS = 50_000
 
 
 class Rows(NamedTuple):
@@ -53,7 +50,7 @@ class Posterior(Immutable, stored_type="posterior"):
     def expansion(self, x: Array) -> Array:
         """Return `k(x, centres) @ weights`."""
         values = np.empty(len(x))
-        for rows in blocks(len(x), len(self.centres)):
+        for rows in row_blocks(len(x), len(self.centres), least=16):
             values[rows] = self.kernel.at(Pairs(x[rows], self.centres)) @ self.weights
         return values
 
@@ -64,7 +61,7 @@ class Posterior(Immutable, stored_type="posterior"):
     def variance(self, x: Array, basis: Array, noisy: bool) -> Array:
         """Return the variance of the function, or of a `noisy` measurement, at each row."""
         variance = np.array(self.kernel.at(Pairs(x)))
-        for rows in blocks(len(x), len(self.centres), least=512):
+        for rows in row_blocks(len(x), len(self.centres), least=512):
             explained, doubtful = self._parts(x[rows], basis[rows])
             variance[rows] += np.sum(doubtful**2, axis=0) - np.sum(explained**2, axis=0)
         return np.maximum(variance, 0.0) + (noise_of(self.kernel, x) if noisy else 0.0)
@@ -75,7 +72,7 @@ class Posterior(Immutable, stored_type="posterior"):
             np.array(self.kernel.at(Pairs(x, other))),
             self._parts(other, other_basis),
         )
-        for rows in blocks(len(x), len(self.centres), least=512):
+        for rows in row_blocks(len(x), len(self.centres), least=512):
             explained, doubtful = self._parts(x[rows], basis[rows])
             covariance[rows] += doubtful.T @ right[1] - explained.T @ right[0]
         return covariance
@@ -94,12 +91,6 @@ class Posterior(Immutable, stored_type="posterior"):
         return gram_factor(self.kernel, self.centres, noisy=self.inner is None)
 
 
-def blocks(n_rows: int, n_columns: int, least: int = 16) -> Iterator[slice]:
-    """Cut a matrix into blocks of rows."""
-    size = max(least, _BLOCK_NUMBERS // max(n_columns, 1))
-    return (slice(first, min(first + size, n_rows)) for first in range(0, n_rows, size))
-
-
 def noise_of(kernel: Kernel, x: Array) -> Array:
     """Return the variance that a measurement has beyond the function's."""
     return np.maximum(kernel.at(Pairs(x, noisy=True)) - kernel.at(Pairs(x)), 0.0)
@@ -111,7 +102,7 @@ def gram_factor(kernel: Kernel, x: Array, noisy: bool) -> Array:
     matrix = np.zeros((len(x), len(x)), order="F")
     # Inducing points have no noise to steady them, and rounding in their factor reaches every row.
     for jitter in JITTERS[0 if noisy else 1 :]:
-        for rows in blocks(len(x), len(x)):
+        for rows in row_blocks(len(x), len(x), least=16):
             matrix.T[rows, rows.start :] = kernel.trace(Pairs(x[rows], x[rows.start :]))[0]
         np.fill_diagonal(matrix, diagonal + jitter * (diagonal.mean() or 1.0))
         factor, failed = lapack.dpotrf(matrix, lower=True, overwrite_a=True)

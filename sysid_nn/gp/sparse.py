@@ -11,13 +11,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import blas, lapack
 
-from sysid_nn.base.arrays import Array, Indices
+from sysid_nn.base.arrays import Array, Indices, row_blocks
 from sysid_nn.gp.kernel import Kernel, Pairs
 from sysid_nn.gp.posterior import (
     Posterior,
     Rows,
     backward,
-    blocks,
     forward,
     generalised_fit,
     gram_factor,
@@ -93,8 +92,8 @@ class Inducing:
         return lapack.dtrtri(self._factor, lower=True)[0]
 
     def _features(self, rows: Rows) -> Iterator[tuple[Rows, Array, Array, Array]]:
-        """Yield blocks, with their features, noise, and the variance that the features miss."""
-        for span in blocks(len(rows.y), len(self.points), least=512):
+        """Yield with their features, noise, and the variance that the features miss."""
+        for span in row_blocks(len(rows.y), len(self.points), least=512):
             block = rows.take(span)
             cross = self.kernel.at(Pairs(block.x, self.points)).T
             features = blas.dtrmm(1.0, self._whitener, cross, lower=True)

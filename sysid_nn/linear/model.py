@@ -1,6 +1,6 @@
 """What every linear model shares: simulation, prediction and export from its realization."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, overload
@@ -12,6 +12,7 @@ from sysid_nn.base.formatting import terms
 from sysid_nn.core.dynamics import System
 from sysid_nn.core.export import signal_names
 from sysid_nn.core.model import Model
+from sysid_nn.core.parameters import Parameters
 from sysid_nn.data.experiments import Records, Signature, as_records
 from sysid_nn.data.record import Data
 from sysid_nn.errors import SettingError, plain_options, positive_number, whole_number, within_limit
@@ -22,9 +23,10 @@ if TYPE_CHECKING:
 
 
 class LinearModel(Model, kw_only=True):
-    """A model that is linear in the deviations from `u0` and `y0`. A family provides `_realize`.
+    """A model that is linear in the deviations from `u0` and `y0`.
 
-    `covariance` is that of `parameters`, or None if the model was not estimated.
+    A family provides `_parameters` and `_realize`. `covariance` is that of `parameters`, or None
+    if the model was not estimated.
     """
 
     covariance: Array | None = None
@@ -32,8 +34,8 @@ class LinearModel(Model, kw_only=True):
 
     @property
     def parameters(self) -> Array:
-        """The coefficients that were estimated, in physical units."""
-        raise NotImplementedError
+        """The estimated coefficients, array by array and row by row, in physical units."""
+        return self._parameters.values
 
     def with_parameters(self, parameters: Array) -> Self:
         """Return the same structure with other `parameters`, and so no training or covariance."""
@@ -139,9 +141,20 @@ class LinearModel(Model, kw_only=True):
         """Return the continuous-time system, with each dead time as a rational function."""
         return self._continuous()[0]
 
+    @property
+    def _parameters(self) -> Parameters:
+        """The fields that hold coefficients, and which of those were estimated."""
+        raise NotImplementedError
+
+    @property
+    def _errors(self) -> dict[str, Array]:
+        """Those fields with the standard error in place of each entry; 0 where there is none."""
+        known = self.covariance is not None
+        return self._parameters.placed(self.standard_errors if known else 0 * self.parameters, 0.0)
+
     def _fields_for(self, parameters: Array) -> dict[str, Any]:
         """Return the fields that change with the parameters."""
-        raise NotImplementedError
+        return self._parameters.placed(parameters)
 
     def _describe_operating_point(self) -> list[str]:
         if not (self.u0.any() or self.y0.any()):
@@ -192,17 +205,6 @@ def at_equilibrium(signature: Signature, on_y: Array, on_u: Array, constant: Arr
     shift = np.linalg.lstsq(balance / norms[:, None], constant / norms, rcond=1e-14)[0]
     y, u = np.split(shift, [len(on_y)])
     return signature.centred_on(signature.u_scale.undo(u), signature.y_scale.undo(y))
-
-
-def flattened(arrays: Iterable[np.ndarray]) -> Array:
-    """Return the entries of some arrays, end to end."""
-    return np.concatenate([array.ravel() for array in arrays])
-
-
-def shaped_like(arrays: Sequence[Array], values: Array) -> list[Array]:
-    """Undo `flattened`."""
-    parts = np.split(values, np.cumsum([array.size for array in arrays])[:-1])
-    return [part.reshape(array.shape) for part, array in zip(parts, arrays, strict=True)]
 
 
 def uncertain_terms(

@@ -9,7 +9,7 @@ from sysid_nn.base.immutable import stored_as
 from sysid_nn.core.graph import Stage, static_graph
 from sysid_nn.data.channels import Channels
 from sysid_nn.data.experiments import Scale, Signature
-from sysid_nn.linear.polynomial.model import PolynomialModel
+from sysid_nn.linear.polynomial.model import PolynomialModel, in_units
 from sysid_nn.nonlinear.function import StaticFunction
 from sysid_nn.nonlinear.model import GraphModel
 
@@ -71,9 +71,8 @@ class BlockModel(GraphModel, kw_only=True, stored_type="block"):
             return StaticFunction(signature, static_graph(stage), None, True)
         b, f = filter_polynomials(stage, k)
         signature = Signature(inputs, outputs, self.dt, u_scale, y_scale, self.signature.time_unit)
-        return PolynomialModel.from_scaled(
-            signature, b=b[None, None], f=f[None, None], structure="Filter"
-        )
+        polynomials = in_units(signature, b[None, None], f=f[None, None])
+        return PolynomialModel(signature=signature, structure="Filter", **polynomials)
 
     def _signals(self, channels: list[int]) -> tuple[Channels, Scale]:
         """Return the names and scales of some of the graph's channels."""

@@ -9,6 +9,7 @@ from sysid_nn.base.arrays import Array, Mask
 from sysid_nn.base.immutable import stored_as
 from sysid_nn.core.dynamics import System
 from sysid_nn.core.model import Model
+from sysid_nn.core.parameters import Parameters
 from sysid_nn.data.experiments import Signature
 from sysid_nn.errors import SettingError
 from sysid_nn.linear.continuous.forms import Coefficients, Form, Process
@@ -38,14 +39,12 @@ class ContinuousModel(LinearModel, kw_only=True):
         raise NotImplementedError
 
     @property
-    def parameters(self) -> Array:
-        """The free values, path by path."""
-        return self.values[self.free]
+    def _parameters(self) -> Parameters:
+        return Parameters({"values": self.values}, np.flatnonzero(self.free))
 
     def _fields_for(self, parameters: Array) -> dict[str, Any]:
         """A negative dead time becomes zero."""
-        values = self.values.copy()
-        values[self.free] = parameters
+        values = super()._fields_for(parameters)["values"]
         values[..., -1] = np.maximum(values[..., -1], 0.0)
         return {"values": values, "notes": ()}
 
@@ -96,8 +95,7 @@ class ContinuousModel(LinearModel, kw_only=True):
         raise NotImplementedError
 
     def _describe(self) -> list[str]:
-        errors, lines = np.zeros(self.values.shape), []
-        errors[self.free] = 0.0 if self.covariance is None else self.standard_errors
+        errors, lines = self._errors["values"], []
         for i, j in np.ndindex(self.values.shape[:2]):
             where = f"[{self.outputs[i]}, {self.inputs[j]}]" * (self.values[..., 0].size > 1)
             first, *rest = self._describe_path(self.values[i, j], errors[i, j])

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from sysid_nn.base.arrays import Array, Indices, Mask
+from sysid_nn.core.parameters import Parameters
 from sysid_nn.errors import SettingError, plain_options, whole_number
 from sysid_nn.linear.model import LinearModel
 from sysid_nn.linear.realization import Realization
@@ -46,7 +47,7 @@ class FIRModel(LinearModel, kw_only=True, stored_type="fir"):
     @property
     def impulse_std(self) -> Array:
         """The posterior standard deviation of each coefficient; 0 if they were given."""
-        return np.nan_to_num(self.standard_errors).reshape(self.impulse.shape)
+        return self._errors["impulse"]
 
     @property
     def delay(self) -> Array:
@@ -68,14 +69,13 @@ class FIRModel(LinearModel, kw_only=True, stored_type="fir"):
         return np.asarray(self._significant()[self.lags < 0].any(axis=0))
 
     @property
-    def parameters(self) -> Array:
-        """`impulse`, flattened."""
-        return self.impulse.ravel()
+    def _parameters(self) -> Parameters:
+        return Parameters({"impulse": self.impulse})
 
     def _fields_for(self, parameters: Array) -> dict[str, Any]:
         of_the_fit = ("hyperparameters", "noise_std", "log_marginal_likelihood")
         unknown = {name: np.nan * getattr(self, name) for name in of_the_fit}
-        return {"impulse": parameters.reshape(self.impulse.shape), **unknown}
+        return super()._fields_for(parameters) | unknown
 
     @plain_options
     def reduce(self, order: int | None = None) -> StateSpaceModel:

@@ -11,8 +11,7 @@ from scipy import fft
 
 from sysid_nn.base.arrays import Array, Indices, Mask
 from sysid_nn.data.experiments import Segment
-
-_BLOCK_ROWS = 2048
+from sysid_nn.data.lagged import window_products
 
 
 class OutputRecord:
@@ -49,35 +48,9 @@ class OutputRecord:
         return self.seen & (self.position >= length - 1)
 
     def products(self, length: int) -> Array:
-        """Return the products over the `full` rows.
-
-        One more lag on both sides changes a product only by the rows where a stretch begins or
-        ends, so the first row of each block, a correlation, gives all the rest.
-        """
-        used, nu = self.full(length), self.u.shape[1]
-        y = np.where(used, self.y, 0.0)
-        size = fft.next_fast_len(len(y), real=True)
-        spectra = fft.rfft(self.u.T, size).conj()
-        leading = [used.astype(float), y, *(self.u.T * used)]
-        first = np.array(
-            [fft.irfft(fft.rfft(s, size) * spectra, size)[:, :length] for s in leading]
-        )
-        first = np.pad(first, ((0, 0), (0, 0), (0, length - first.shape[2])))
-        edges = np.diff(used.astype(float), append=0.0, prepend=0.0)
-        gram = np.zeros((nu * length, nu * length))
-        at = np.flatnonzero(edges)
-        for block in np.split(at, range(_BLOCK_ROWS, len(at), _BLOCK_ROWS)):
-            before = self._lagged(block - 1, length).reshape(len(block), nu * length)
-            gram += (before.T * edges[block]) @ before
-        change, gram = gram.reshape(nu, length, nu, length), np.empty((nu, length, nu, length))
-        gram[:, 0], gram[:, :, :, 0] = first[2:], first[2:].transpose(1, 2, 0)
-        for lag in range(1, length):
-            gram[:, lag, :, 1:] = gram[:, lag - 1, :, :-1] + change[:, lag - 1, :, :-1]
-        products = np.empty((nu * length + 2,) * 2)
-        products[1:-1, 1:-1] = gram.reshape(nu * length, -1)
-        products[0] = products[:, 0] = [used.sum(), *first[0].ravel(), y.sum()]
-        products[-1] = products[:, -1] = [y.sum(), *first[1].ravel(), y @ y]
-        return products
+        """Return the products over the `full` rows."""
+        beside = np.column_stack([self.y, np.ones(len(self.y))])
+        return np.roll(window_products(self.u, self.full(length), length, beside), (1, 1), (0, 1))
 
     def errors(self, gains: Array, level: float) -> Array:
         """Return what gains (nu, length) leave of y, on the `full` rows; elsewhere NaN."""

@@ -10,13 +10,13 @@ from scipy.linalg import block_diag
 from sysid_nn.base.arrays import Array, triangle
 from sysid_nn.core.training import Training
 from sysid_nn.data.excitation import check_informative
-from sysid_nn.data.experiments import Experiments, Records, Segment
+from sysid_nn.data.experiments import Experiments, Records, Segment, Signature
 from sysid_nn.data.regressors import Lags, Orders, Regressors, Taps
 from sysid_nn.errors import DataError
 from sysid_nn.fit.covariance import inverse
 from sysid_nn.fit.estimator import Loss, estimator
 from sysid_nn.linear.model import at_equilibrium
-from sysid_nn.linear.polynomial.model import PolynomialModel
+from sysid_nn.linear.polynomial.model import PolynomialModel, in_units
 
 
 @estimator
@@ -47,7 +47,6 @@ def arx(
     taps = regressors.taps(signature.inputs, signature.outputs)
     check_informative(experiments, taps)
     gains, constant, covariance = _least_squares(segments, taps, offset)
-    a, b = polynomials_of(taps, gains, experiments.n_inputs)
     blocks = [(y, x @ gains.T + constant - y) for x, y in taps.rows(segments)]
     targets, errors = map(np.concatenate, zip(*blocks, strict=True))
     training = Training.scored(
@@ -59,25 +58,36 @@ def arx(
         stop="solved directly",
         parameters=int(taps.used.sum()) + offset * ny,
     )
-    return PolynomialModel.from_scaled(
-        at_equilibrium(signature, a.sum(axis=2), b.sum(axis=2), constant),
-        a=a,
-        b=b,
-        structure=f"ARX {taps.orders(experiments.n_inputs)}",
-        training=training,
-    ).with_scaled_covariance(covariance, **numbered_polynomials(taps, experiments.n_inputs))
+    return equation_model("ARX", signature, taps, (gains, constant, covariance), training)
+
+
+def equation_model(
+    kind: str,
+    signature: Signature,
+    taps: Taps,
+    fit: tuple[Array, Array, Array],
+    training: Training,
+    **noise: Array,
+) -> PolynomialModel:
+    """Return the model of scaled gains, constants, and the used gains' covariance."""
+    (gains, constant, covariance), nu = fit, len(signature.inputs)
+
+    def polynomials_at(used: Array) -> dict[str, Array]:
+        spread_out = np.zeros(gains.shape)
+        spread_out[taps.used] = used
+        return dict(zip("ab", polynomials_of(taps, spread_out, nu), strict=True)) | noise
+
+    a, b = polynomials_of(taps, gains, nu)
+    signature = at_equilibrium(signature, a.sum(axis=2), b.sum(axis=2), constant)
+    fields = {"structure": f"{kind} {taps.orders(nu)}", "training": training}
+    return PolynomialModel.from_fit(
+        signature, polynomials_at, gains[taps.used], covariance, **fields
+    )
 
 
 def one_step_fit(segments: Sequence[Segment], taps: Taps, offset: bool) -> tuple[Array, Array]:
     """Return the gains (ny, regressors) and constants that best predict each output."""
     return _least_squares(segments, taps, offset)[:2]
-
-
-def numbered_polynomials(taps: Taps, n_inputs: int) -> dict[str, Array]:
-    """Return A and B as `with_scaled_covariance` takes them, for each output's gains in turn."""
-    numbers = np.zeros(taps.used.shape)
-    numbers[taps.used] = 2 + np.arange(taps.used.sum())
-    return dict(zip("ab", polynomials_of(taps, numbers, n_inputs), strict=True))
 
 
 def _least_squares(
@@ -134,5 +144,7 @@ def constant(data: Records) -> PolynomialModel:
         "parameters": ny,
     }
     training = Training.scored(targets, -targets, signature.y_scale.spread, **facts)
-    b = np.zeros((ny, len(signature.inputs), 1))
-    return PolynomialModel.from_scaled(signature, b=b, structure="Constant", training=training)
+    polynomials = in_units(signature, np.zeros((ny, len(signature.inputs), 1)))
+    return PolynomialModel(
+        signature=signature, structure="Constant", training=training, **polynomials
+    )

@@ -8,10 +8,10 @@ import numpy as np
 
 from sysid_nn.base import formatting
 from sysid_nn.base.arrays import Array, Indices, bridged
-from sysid_nn.base.filtering import delayed_columns, reflected_inside, with_roots
+from sysid_nn.base.filtering import reflected_inside, with_roots
 from sysid_nn.data.excitation import check_informative
 from sysid_nn.data.experiments import Experiments, Records, Segment
-from sysid_nn.data.lagged import long_arx
+from sysid_nn.data.lagged import gram_of, long_arx
 from sysid_nn.data.regressors import Orders, Regressors, order_matrix
 from sysid_nn.errors import DataError, SettingError
 from sysid_nn.fit.estimator import Loss, estimator
@@ -229,21 +229,16 @@ def _regression(
     predictor: Predictor, segments: Sequence[Segment], innovations: Sequence[Array]
 ) -> Array:
     """Return ARMAX parameters by least squares, taking the past innovations as known."""
-    products = np.zeros((predictor.size + 1, predictor.size + 1))
-    for (u, y), e in zip(segments, innovations, strict=True):
-        y = bridged(y)
-        columns = [
-            (u[:, j], nk + lag)
-            for j, nk in enumerate(predictor.nk)
-            for lag in range(predictor.nb[j])
-        ]
-        columns += [(-y[:, k], 1 + lag) for k, na in enumerate(predictor.na) for lag in range(na)]
-        columns += [(e, 1 + lag) for lag in range(predictor.nc)]
-        columns += [(np.ones(len(y)), 0)] * predictor.offset + [(y[:, predictor.output], 0)]
-        unusable = max(lag for _, lag in columns)
-        for block in delayed_columns(columns, len(y)):
-            products += block[unusable:].T @ block[unusable:]
-            unusable = max(unusable - len(block), 0)
-    solution = np.linalg.lstsq(products[:-1, :-1], products[:-1, -1], rcond=1e-13)[0]
+    nu, ny = len(predictor.nb), segments[0].y.shape[1]
+    tables = [
+        np.column_stack([u, -bridged(y), e])
+        for (u, y), e in zip(segments, innovations, strict=True)
+    ]
+    taps = [(j, nk + lag) for j, nk in enumerate(predictor.nk) for lag in range(predictor.nb[j])]
+    taps += [(nu + k, 1 + lag) for k, na in enumerate(predictor.na) for lag in range(na)]
+    taps += [(nu + ny, 1 + lag) for lag in range(predictor.nc)]
+    gram = gram_of(tables, *np.array([(nu + predictor.output, 0), *taps]).T)
+    known = slice(1, 1 + predictor.size)
+    solution = -np.linalg.lstsq(gram[known, known], gram[known, 0], rcond=1e-13)[0]
     equation = predictor.equation(solution)
     return predictor.pack(equation._replace(c=reflected_inside(equation.c, 0.999)))

@@ -8,22 +8,20 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import block_diag
 
-from sysid_nn.base.arrays import Array, complete_rows
+from sysid_nn.base.arrays import Array
 from sysid_nn.core.training import Training
 from sysid_nn.data.excitation import check_informative
 from sysid_nn.data.experiments import Experiments, Records, Segment
-from sysid_nn.data.lagged import whitener
+from sysid_nn.data.lagged import convolved, gram_of, whitener
 from sysid_nn.data.regressors import Orders, Regressors, Taps
 from sysid_nn.errors import DataError, SettingError
 from sysid_nn.fit.covariance import inverse
 from sysid_nn.fit.estimator import Loss, estimator
-from sysid_nn.linear.model import at_equilibrium
-from sysid_nn.linear.polynomial.arx import numbered_polynomials, one_step_fit, polynomials_of
+from sysid_nn.linear.polynomial.arx import equation_model, one_step_fit, polynomials_of
 from sysid_nn.linear.polynomial.model import PolynomialModel, realization_of
 from sysid_nn.linear.polynomial.pem import padded
 
 _ROUNDS = 5
-_BLOCK = 8192
 
 
 @estimator
@@ -55,7 +53,6 @@ def iv(
         raise SettingError("With nb = 0 no input gives instruments. Raise nb, or use arx or armax.")
     check_informative(experiments, taps)
     gains, constant, colours, covariance = _refined(segments, taps, offset)
-    a, b = polynomials_of(taps, gains, nu)
     errors = _equation_errors(segments, taps, gains, constant)
     errors = np.column_stack(
         [np.convolve(e, d)[: len(e)] for e, d in zip(errors.T, colours, strict=True)]
@@ -69,14 +66,8 @@ def iv(
         stop="solved directly",
         parameters=int(taps.used.sum()) + sum(len(d) - 1 + offset for d in colours),
     )
-    return PolynomialModel.from_scaled(
-        at_equilibrium(signature, a.sum(axis=2), b.sum(axis=2), constant),
-        a=a,
-        b=b,
-        d=padded(colours, len(colours)),
-        structure=f"IV {taps.orders(nu)}",
-        training=training,
-    ).with_scaled_covariance(covariance, **numbered_polynomials(taps, nu))
+    fit = gains, constant, covariance
+    return equation_model("IV", signature, taps, fit, training, d=padded(colours, len(colours)))
 
 
 class _Round(NamedTuple):
@@ -145,29 +136,24 @@ def _solve(
     offset: bool,
 ) -> tuple[Array, Array]:
     """Return one output's gains and constant, and their covariance."""
-    size = len(taps.lags) + offset
-    products, count = np.zeros((2 * size + 1, 2 * size + 1)), 0
-    reach = len(colour) - 1 + taps.depth
-    for (u, y), response in zip(segments, clean, strict=True):
-        for first in range(0, len(y) - reach, _BLOCK):
-            span = slice(first, first + reach + _BLOCK)
-            measured, modelled = (
-                np.column_stack(
-                    [np.convolve(s, colour, "valid") for s in (*outputs[span].T, *u[span].T)]
-                )
-                for outputs in (y, response)
-            )
-            level = np.full((len(measured) - taps.depth, int(offset)), colour.sum())
-            target = measured[taps.depth :, output]
-            rows = np.column_stack(
-                [taps.values(modelled), level, taps.values(measured), level, target]
-            )
-            rows = rows[complete_rows(rows)]
-            products, count = products + rows.T @ rows, count + len(rows)
+    size, width = len(taps.lags) + offset, segments[0].u.shape[1] + segments[0].y.shape[1]
+    # The channels are the measured ones, then the responses; each passes the noise's filter.
+    tables = [
+        np.column_stack([convolved(signal, colour) for signal in (*y.T, *u.T, *response.T)])
+        for (u, y), response in zip(segments, clean, strict=True)
+    ]
+    instruments = np.where(taps.channels < len(clean[0].T), taps.channels + width, taps.channels)
+    channels = np.concatenate([instruments, taps.channels, [output]])
+    gram = gram_of(tables, channels, np.concatenate([taps.lags, taps.lags, [0]]))
+    count, own, level = gram[-1, -1], np.arange(len(taps.lags)), [-1] * offset
+    gram[-1] *= colour.sum()
+    gram[:, -1] *= colour.sum()
+    order = [*own, *level, *(len(own) + own), *level, -2]
+    products = gram[np.ix_(order, order)]
     if count <= size:
         raise DataError(
-            f"Only {count} sample(s) have all their lags, too few for {size} instruments. Use oe, "
-            "which runs through gaps, or a longer record."
+            f"Only {count:.0f} sample(s) have all their lags, too few for {size} instruments. "
+            "Use oe, which runs through gaps, or a longer record."
         )
     # Two-stage least squares: regress on what the instruments explain of the regressors.
     explained = products[size:, :size] @ inverse(products[:size, :size]) @ products[:size, size:]

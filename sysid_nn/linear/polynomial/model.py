@@ -1,15 +1,16 @@
 """The polynomial model `A y = (B / F) u + (C / D) e`, and how it runs."""
 
-from dataclasses import replace
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from sysid_nn.base.arrays import Array, Indices
 from sysid_nn.base.immutable import stored_as
+from sysid_nn.core.parameters import Parameters, carried_over
 from sysid_nn.data.experiments import Signature
 from sysid_nn.errors import MOST_UNKNOWNS, within_limit
-from sysid_nn.linear.model import LinearModel, flattened, safe_digits, shaped_like, uncertain_terms
+from sysid_nn.linear.model import LinearModel, safe_digits, uncertain_terms
 from sysid_nn.linear.realization import Realization
 
 
@@ -34,66 +35,32 @@ class PolynomialModel(LinearModel, kw_only=True, stored_type="polynomial"):
 
     def __post_init__(self) -> None:
         if self.estimated is None:
-            free = {letter: getattr(self, letter) != 0 for letter in "abcdf"}
+            free = {letter: getattr(self, letter).copy() for letter in "abcdf"}
             for letter in "acdf":
-                free[letter][..., 0] = False
-            self._set("estimated", np.flatnonzero(flattened(free.values())))
+                free[letter][..., 0] = 0.0
+            self._set("estimated", np.flatnonzero(Parameters(free).values))
         super().__post_init__()
 
     @classmethod
-    def from_scaled(
+    def from_fit(
         cls,
         signature: Signature,
-        *,
-        a: Array | None = None,
-        b: Array,
-        c: Array | None = None,
-        d: Array | None = None,
-        f: Array | None = None,
+        polynomials_at: Callable[[Array], dict[str, Array]],
+        unknowns: Array,
+        covariance: Array,
         **fields: Any,
     ) -> "PolynomialModel":
-        """Build the model from polynomials between scaled signals; one left out is 1."""
-        ny, nu = b.shape[:2]
-        on_a, on_b = _unit_factors(signature)
-        return cls(
-            signature=signature,
-            a=(np.eye(ny)[..., None] if a is None else a) * on_a,
-            b=b * on_b,
-            c=np.ones((ny, 1)) if c is None else c,
-            d=np.ones((ny, 1)) if d is None else d,
-            f=np.ones((ny, nu, 1)) if f is None else f,
-            **fields,
-        )
+        """Build the model whose polynomials between scaled signals a fit's `unknowns` give."""
 
-    def with_scaled_covariance(self, covariance: Array, **numbered: Array) -> Self:
-        """Return the model with the covariance of parameters that act between scaled signals.
+        def arrays_at(x: Array) -> dict[str, Any]:
+            return in_units(signature, **polynomials_at(x))
 
-        `numbered` gives polynomials by letter, in which parameter k is replaced by `k + 2`, or by
-        its negative where the coefficient is minus the parameter.
-        """
-        plain = dict(zip("abcdf", self._polynomials, strict=True))
-        numbers = flattened(numbered.get(k, np.zeros(plain[k].shape)) for k in plain)
-        units = dict(zip("ab", _unit_factors(self.signature), strict=True))
-        factors = flattened(np.broadcast_to(units.get(k, 1.0), plain[k].shape) for k in plain)
-        where = np.flatnonzero(np.abs(numbers) > 1.5)
-        source = np.abs(numbers[where]).astype(int) - 2
-        factors = factors[where] * np.sign(numbers[where])
-        physical = covariance[np.ix_(source, source)] * np.outer(factors, factors)
-        return replace(self, estimated=where, covariance=physical)
+        fields["estimated"], fields["covariance"] = carried_over(covariance, arrays_at)
+        return cls(signature=signature, **arrays_at(unknowns), **fields)
 
     @property
-    def parameters(self) -> Array:
-        """The estimated coefficients of A, B, C, D and F in turn, in physical units."""
-        return flattened(self._polynomials)[self.estimated]
-
-    def _fields_for(self, parameters: Array) -> dict[str, Any]:
-        values = flattened(self._polynomials)
-        values[self.estimated] = parameters
-        return dict(zip("abcdf", shaped_like(self._polynomials, values), strict=True))
-
-    @property
-    def _polynomials(self) -> list[Array]:
-        return [self.a, self.b, self.c, self.d, self.f]
+    def _parameters(self) -> Parameters:
+        return Parameters({letter: getattr(self, letter) for letter in "abcdf"}, self.estimated)
 
     @property
     def name(self) -> str:
@@ -133,9 +100,7 @@ class PolynomialModel(LinearModel, kw_only=True, stored_type="polynomial"):
         plant = "[B(q) / F(q)] u + " if has["F"] else "B(q) u + " if has["B"] else ""
         noise = "[C(q) / D(q)] e" if has["D"] else "C(q) e" if has["C"] else "e"
         lines = [f"{'A(q) ' * has['A']}y = {plant}{noise}"]
-        spread = np.zeros(len(flattened(self._polynomials)))
-        spread[self.estimated] = 0.0 if self.covariance is None else self.standard_errors
-        errors = dict(zip("ABCDF", shaped_like(self._polynomials, spread), strict=True))
+        errors = self._errors
         for letter in filter(has.get, "ABCDF"):
             polynomials = getattr(self, letter.lower())
             axes = (self.outputs, self.outputs if letter == "A" else self.inputs)
@@ -144,9 +109,18 @@ class PolynomialModel(LinearModel, kw_only=True, stored_type="polynomial"):
                 where = f"[{names}]" if polynomials[..., 0].size > 1 else ""
                 powers = ["", *(f"q^-{k}" for k in range(1, polynomials.shape[-1]))]
                 digits = safe_digits(polynomials[index]) if letter in "ADF" else 6
-                shown = uncertain_terms(polynomials[index], errors[letter][index], powers, digits)
+                spread = errors[letter.lower()][index]
+                shown = uncertain_terms(polynomials[index], spread, powers, digits)
                 lines.append(f"{letter}{where}(q) = {shown}")
         return lines + self._describe_operating_point()
+
+
+def in_units(signature: Signature, b: Array, **others: Array) -> dict[str, Any]:
+    """Return polynomials between scaled signals in physical units; one that is left out is 1."""
+    (ny, nu), (on_a, on_b) = b.shape[:2], _unit_factors(signature)
+    a, one = others.get("a", np.eye(ny)[..., None]), np.ones((ny, 1))
+    unitless = {"c": one, "d": one, "f": np.ones((ny, nu, 1))}
+    return {"a": a * on_a, "b": b * on_b} | {k: others.get(k, unitless[k]) for k in unitless}
 
 
 def realization_of(a: Array, b: Array) -> Realization:

@@ -36,11 +36,13 @@ def fit_polynomials(
     whole_number("max_iterations", max_iterations)
     signature = experiments.signature
     fits = [_fit_output(p, experiments.segments, starts, max_iterations) for p in predictors]
-    equations, numbered, first = [], [], 2
-    for predictor, (problem, solution) in zip(predictors, fits, strict=True):
-        equations.append(predictor.equation(problem.parameters(solution.x)))
-        numbered.append(predictor.equation(first + np.arange(predictor.size, dtype=float)))
-        first += predictor.size
+    ends = np.cumsum([predictor.size for predictor in predictors])[:-1]
+
+    def equations_at(x: Array) -> list[Equation]:
+        return list(map(Predictor.equation, predictors, np.split(x, ends)))
+
+    unknowns = np.concatenate([problem.parameters(solution.x) for problem, solution in fits])
+    equations = equations_at(unknowns)
     focus = "prediction" if any(p.feeds_back for p in predictors) else "simulation"
     count = sum(predictor.n_coefficients + predictor.offset for predictor in predictors)
     polynomials = _polynomials(equations)
@@ -51,14 +53,14 @@ def fit_polynomials(
         for equation, row in zip(equations, leak, strict=True)
     ]
     on_y, on_u = polynomials["a"].sum(axis=2), polynomials["b"].sum(axis=2) / leak
-    model = PolynomialModel.from_scaled(
+    return PolynomialModel.from_fit(
         at_equilibrium(signature, on_y, on_u, np.array(constants)),
+        lambda x: _polynomials(equations_at(x)),
+        unknowns,
+        block_diag(*(covariance_at(problem, solution.x) for problem, solution in fits)),
         structure=structure,
         training=training_of(fits, signature.y_scale.spread, focus, count),
-        **polynomials,
     )
-    covariance = block_diag(*(covariance_at(problem, solution.x) for problem, solution in fits))
-    return model.with_scaled_covariance(covariance, **_polynomials(numbered))
 
 
 def training_of(

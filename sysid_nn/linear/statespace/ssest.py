@@ -63,7 +63,10 @@ class _Fit(NamedTuple):
 
     @property
     def model(self) -> Realization:
-        weighted = self.dynamics.model(self.problem.parameters(self.solution.x))
+        return self.model_at(self.problem.parameters(self.solution.x))
+
+    def model_at(self, parameters: Array) -> Realization:
+        weighted = self.dynamics.model(parameters)
         return weighted.rescaled(np.ones(weighted.B.shape[1]), 1 / self.weights)
 
     @property
@@ -135,7 +138,7 @@ def ssest(
         refiner.with_noise_model(model) if model.K is None else model,
         training=training,
         singular_values=best.subspace.correlations,
-    ).with_scaled_covariance(covariance, fit.dynamics.free, fit.weights)
+    ).with_covariance(covariance, fit.model_at)
 
 
 class _Refiner:
