@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -130,15 +130,10 @@ def compare(
             f"None of the {len(measured)} samples is left to score after the warm-up and the "
             "missing ones. Shorten the warm-up, or use a longer record."
         )
-    responses: dict[str, Array] = {}
-    diverged: dict[str, int] = {}
-    covered = np.zeros((len(named), len(first.outputs)), dtype=bool)
-    for row, (name, model) in enumerate(named.items()):
-        columns = model.signature.outputs.positions_in(first.output_channels, "output")
-        covered[row, columns] = True
-        responses[name] = np.full(measured.shape, np.nan)
-        responses[name][:, columns], at = _respond(model, records, horizon, warmup)
-        diverged |= {} if at is None else {name: at}
+    runs = {name: _run(model, records, horizon, warmup) for name, model in named.items()}
+    responses = {name: run.outputs for name, run in runs.items()}
+    diverged = {name: run.diverged_at for name, run in runs.items() if run.diverged_at is not None}
+    covered = np.array([run.covered for run in runs.values()])
     kept = np.asarray(covered.any(axis=0))
     channels = _subset(first.output_channels, kept)
     target = measured[scored]
@@ -191,17 +186,26 @@ def _cautions(models: Mapping[str, Model], records: list[Data]) -> Iterator[str]
             )
 
 
-def _respond(
-    model: Model, records: list[Data], horizon: int | None, warmup: int | None
-) -> tuple[Array, int | None]:
+class _Run(NamedTuple):
+    """A model's response to all records, in the data's columns, and which of those it `covered`."""
+
+    outputs: Array
+    covered: Mask
+    diverged_at: int | None
+
+
+def _run(model: Model, records: list[Data], horizon: int | None, warmup: int | None) -> _Run:
+    columns = model.signature.outputs.positions_in(records[0].output_channels, "output")
     responses = [model.respond(record, horizon, warmup) for record in records]
-    firsts = np.cumsum([0, *map(len, records)])
+    firsts, width = np.cumsum([0, *map(len, records)]), len(records[0].outputs)
     blow_ups = (
         int(first + response.diverged_at)
         for first, response in zip(firsts, responses, strict=False)
         if response.diverged_at is not None
     )
-    return np.concatenate([response.outputs for response in responses]), next(blow_ups, None)
+    outputs = np.full((firsts[-1], width), np.nan)
+    outputs[:, columns] = np.concatenate([response.outputs for response in responses])
+    return _Run(outputs, np.isin(np.arange(width), columns), next(blow_ups, None))
 
 
 def _scored_rows(u: Array, warmup: int | None) -> Mask:

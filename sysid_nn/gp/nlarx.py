@@ -64,9 +64,9 @@ def fit_gp_narx(
         seed=seed,
         columns=selected.tolist() if len(selected) < len(taps.lags) else None,
     )
+    assert function.training is not None
     band_scale: Array = np.ones(ny)
-    training = function.training
-    assert training is not None
+    training = replace(function.training, focus="prediction")
     function = replace(function, net=replace(net, mean="linear"), training=None)
     if free_runs:
         linear = linear_starts(segments, taps)[0]
@@ -77,25 +77,28 @@ def fit_gp_narx(
         )
         function, band_scale = held_out.conditioned(best), held_out.band_scale(best)
     graph = Graph((as_stage(function, taps.channels, taps.lags),), experiments.n_inputs, ny)
-    if free_runs:
-        problem = OutputError(graph, measured_runs(graph, segments))
-        training = Training.scored(
-            problem.targets,
-            problem.errors(problem.unknowns(graph.parameters)),
-            signature.y_scale.spread,
-            method=f"{training.method}, then held-out free runs",
-            focus="simulation",
-            stop="tuned by Levenberg-Marquardt",
-            iterations=iterations,
-            parameters=training.parameters + ny,
-        )
     return GPNarxModel(
         signature=signature,
-        training=training if free_runs else replace(training, focus="prediction"),
+        training=_tuned(training, graph, experiments, iterations) if free_runs else training,
         graph=graph,
         selected=tuple(selected.tolist()),
         band_scale=band_scale,
         **measured_states(graph, segments),
+    )
+
+
+def _tuned(start: Training, graph: Graph, experiments: Experiments, iterations: int) -> Training:
+    """Return the record of a training that went on from `start`, on free runs."""
+    problem = OutputError(graph, measured_runs(graph, experiments.segments))
+    return Training.scored(
+        problem.targets,
+        problem.errors(problem.unknowns(graph.parameters)),
+        experiments.signature.y_scale.spread,
+        method=f"{start.method}, then held-out free runs",
+        focus="simulation",
+        stop="tuned by Levenberg-Marquardt",
+        iterations=iterations,
+        parameters=start.parameters + graph.n_outputs,
     )
 
 

@@ -5,7 +5,7 @@ import io
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -44,8 +44,8 @@ class _Block(NamedTuple):
     garbled: list[str]
 
 
-def parse_body(body: Body, table: Table) -> pd.DataFrame:
-    """Return the columns, as text where pandas cannot be trusted with them; notes go on `table`."""
+def _reader(body: Body) -> Callable[[bytes], pd.DataFrame]:
+    """Return the call to pandas that reads some rows of this body."""
     text, top, separator, mark, width, sample = body
     numeric = [k for k in range(width) if any(cells.number(cell(row, k)) for row in sample)]
     stamped = [
@@ -54,9 +54,6 @@ def parse_body(body: Body, table: Table) -> pd.DataFrame:
         if k not in numeric and any(cells.is_stamp(cell(row, k)) for row in sample)
     ]
     thousands = _thousands(text, top, separator, mark, sample)
-
-    as_text = dict.fromkeys(stamped if mark else range(width), object)
-    bare = re.compile(rf"(?m)^{re.escape(separator)}[{re.escape(separator)} ]*\n".encode())
 
     def read(rows: bytes) -> pd.DataFrame:
         statuses = [*_MARKS_FOR_NOTHING, *_status_words(rows, separator)]
@@ -71,10 +68,19 @@ def parse_body(body: Body, table: Table) -> pd.DataFrame:
             skipinitialspace=b" " in rows,
             decimal=mark or ".",
             thousands=thousands,
-            dtype=as_text,
+            dtype=dict.fromkeys(stamped if mark else range(width), object),
             keep_default_na=False,
             na_values=absent,
         )
+
+    return read
+
+
+def parse_body(body: Body, table: Table) -> pd.DataFrame:
+    """Return the columns, as text where pandas cannot be trusted with them; notes go on `table`."""
+    text, top, separator, _, width, sample = body
+    bare = re.compile(rf"(?m)^{re.escape(separator)}[{re.escape(separator)} ]*\n".encode())
+    read = _reader(body)
 
     def parse(span: slice) -> _Block:
         rows = text[span]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from itertools import compress
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from sysid_nn.select.candidates import EFFORTS, LINEAR, NONLINEAR, Plant, effort
 from sysid_nn.select.selection import Selection
 from sysid_nn.select.study import Study, table_of, verdict_of
 from sysid_nn.select.trial import Scoring, folds_of, sample_of, set_aside
-from sysid_nn.select.winners import winners
+from sysid_nn.select.winners import Winner, winners
 
 FAMILIES = (*NONLINEAR, "ensemble")
 _FEWEST_SAMPLES = 40
@@ -59,71 +59,28 @@ def identify(
     """
     one_of("effort", effort, EFFORTS)
     one_of("feedthrough", feedthrough, (None, False))
-    wanted = FAMILIES if families is None else families
-    wanted = list(wanted) if np.iterable(wanted) and not isinstance(wanted, str) else [wanted]
-    for family in wanted:
-        one_of("A family", family, (*FAMILIES, "linear"))
+    wanted = _families(families)
     records, notes = prepared(as_records(data))
     work, test = set_aside(records) if validation is None else (records, as_records(validation))
     first, sample = records[0], sample_of(work)
-    for record in test:
-        matched(record, first.input_channels, first.output_channels, first.dt, first.time_unit)
-        if not record.outputs:
-            raise DataError("The validation data has no output to score. Give it a y.")
-    shortest = min(max(map(len, test)), max(map(len, sample)) // 4)
-    warmup = min(20, shortest // 3) if warmup is None else whole_number("warmup", warmup)
-    if warmup >= shortest:
-        raise SettingError(
-            f"A warm-up of {warmup} leaves nothing to score. Keep it below {shortest}."
-        )
+    warmup = _checked_warmup(warmup, sample, test)
     despiked = [record.despike() for record in sample]
     spiky, sample = despiked != sample, despiked
     if spiky:
         notes.append("The outputs have spikes: none is scored, and the refits use the robust loss.")
     reach = effort_for(effort, sum(map(len, sample)))
     folds = folds_of(sample, warmup, reach.folds)
-    controlled = fed_back(sample)
-    board = Board(
-        folds,
-        Scoring(
-            None if first.inputs else 1, warmup, Experiments.of(sample).signature.y_scale.spread
-        ),
-        Probe.of(sample, whole_number("seed", seed)) if first.inputs else None,
-        _jobs(workers),
-        brief=effort == "quick",
-    )
-    plant = Plant(
-        n_inputs=len(first.inputs),
-        n_outputs=len(first.outputs),
-        delays=input_delays(sample),
-        least_delays=tuple(int(reacts or feedthrough is False) for reacts in controlled),
-        in_closed_loop=any(controlled),
-        is_long=len(folds) == 1,
-        is_step_test=is_step_test(work),
-    )
-    if plant.in_closed_loop:
-        notes.append(
-            f"The outputs act back on {quoted(compress(first.inputs, controlled))}, as in closed "
-            "loop. A model that learns the controller can then beat the plant itself, so a direct "
-            "term was ruled out there, and the final choice went by the part of each candidate's "
-            "errors that their own past does not predict."
-        )
-    if plant.is_step_test:
-        notes.append("The data is a step test, so only process models were tried.")
+    horizon = None if first.inputs else 1
+    scoring = Scoring(horizon, warmup, Experiments.of(sample).signature.y_scale.spread)
+    probe = Probe.of(sample, whole_number("seed", seed)) if first.inputs else None
+    board = Board(folds, scoring, probe, _jobs(workers), brief=effort == "quick")
+    plant = _plant(work, sample, feedthrough, len(folds) == 1, notes)
     selection = Selection(board, plant, reach, [*LINEAR, *wanted], seed)
-    with board.progress:
-        selection.run()
-        if selection.interrupted:
-            notes.append("The search was interrupted; this is the best that it had found.")
-        try:
-            kept = winners(selection, work, records, {"loss": "robust"} if spiky else {})
-        except KeyboardInterrupt:
-            kept = winners(selection, work, records, None)
-            notes.append("The refit was interrupted, so each model has seen only one fold's data.")
+    kept = _run(selection, work, records, {"loss": "robust"} if spiky else {}, notes)
     scored = {winner.final.name: winner.scored for winner in kept.values()}
     if spiky:
         test = [record.despike() for record in test]
-    comparison = compare(test, scored, board.scoring.horizon, warmup)
+    comparison = compare(test, scored, horizon, warmup)
     return Study(
         best=kept["best"].final,
         linear=kept["linear"].final,
@@ -139,9 +96,78 @@ def identify(
         ),
         estimation=work,
         validation=test,
-        horizon=board.scoring.horizon,
+        horizon=horizon,
         warmup=warmup,
     )
+
+
+def _families(families: Collection[str] | None) -> list[Any]:
+    wanted = FAMILIES if families is None else families
+    listed = list(wanted) if np.iterable(wanted) and not isinstance(wanted, str) else [wanted]
+    for family in listed:
+        one_of("A family", family, (*FAMILIES, "linear"))
+    return listed
+
+
+def _checked_warmup(warmup: int | None, sample: list[Data], test: list[Data]) -> int:
+    """Return the warm-up, once it is clear that the test records can be scored with it."""
+    first = sample[0]
+    for record in test:
+        matched(record, first.input_channels, first.output_channels, first.dt, first.time_unit)
+        if not record.outputs:
+            raise DataError("The validation data has no output to score. Give it a y.")
+    shortest = min(max(map(len, test)), max(map(len, sample)) // 4)
+    warmup = min(20, shortest // 3) if warmup is None else whole_number("warmup", warmup)
+    if warmup >= shortest:
+        raise SettingError(
+            f"A warm-up of {warmup} leaves nothing to score. Keep it below {shortest}."
+        )
+    return warmup
+
+
+def _plant(
+    work: list[Data], sample: list[Data], feedthrough: bool | None, is_long: bool, notes: list[str]
+) -> Plant:
+    """Return what the data says of the plant before any fit; what narrows the search is noted."""
+    first, controlled = sample[0], fed_back(sample)
+    plant = Plant(
+        n_inputs=len(first.inputs),
+        n_outputs=len(first.outputs),
+        delays=input_delays(sample),
+        least_delays=tuple(int(reacts or feedthrough is False) for reacts in controlled),
+        in_closed_loop=any(controlled),
+        is_long=is_long,
+        is_step_test=is_step_test(work),
+    )
+    if plant.in_closed_loop:
+        notes.append(
+            f"The outputs act back on {quoted(compress(first.inputs, controlled))}, as in closed "
+            "loop. A model that learns the controller can then beat the plant itself, so a direct "
+            "term was ruled out there, and the final choice went by the part of each candidate's "
+            "errors that their own past does not predict."
+        )
+    if plant.is_step_test:
+        notes.append("The data is a step test, so only process models were tried.")
+    return plant
+
+
+def _run(
+    selection: Selection,
+    work: list[Data],
+    records: list[Data],
+    options: dict[str, Any],
+    notes: list[str],
+) -> dict[str, Winner]:
+    """Search, and refit the winners with these options; an interruption of either is noted."""
+    with selection.board.progress:
+        selection.run()
+        if selection.interrupted:
+            notes.append("The search was interrupted; this is the best that it had found.")
+        try:
+            return winners(selection, work, records, options)
+        except KeyboardInterrupt:
+            notes.append("The refit was interrupted, so each model has seen only one fold's data.")
+            return winners(selection, work, records, None)
 
 
 def _jobs(workers: int | None) -> int:
