@@ -22,23 +22,20 @@ _LONGEST_COLOUR = 30_000
 _FEWEST_INDEPENDENT = 15
 
 
-class Source(NamedTuple):
-    """A signal of zero mean and unit norm, or all zeros; its power spectrum and autocorrelation."""
+class Dependence(NamedTuple):
+    """The `cross` correlation of e(t) with a signal at t - lag, from -L to L, and how to judge it.
 
-    values: Array
-    power: Array
-    correlation: Array
+    `own` is the signal's autocorrelation, and `by_chance` the autocovariance that `cross` has over
+    its lags by chance. `growth` is how far the errors' square grows with the signal's.
+    """
 
-    @classmethod
-    def of(cls, signal: Array, lags: int) -> "Source":
-        """Return the source for a signal with gaps."""
-        values = _normalised(signal, 1e-12)
-        size = _padded_size(len(values))
-        power = np.square(np.abs(rfft(values, size)))
-        return cls(values, power, irfft(power, size)[: lags + 1])
+    cross: Array
+    own: Array
+    by_chance: Array
+    growth: float
 
 
-def curves_of(signals: Array, lags: int) -> Iterator[tuple[set[int], Source]]:
+def curves_of(signals: Array) -> Iterator[tuple[set[int], Array]]:
     """Yield nonlinear functions of the columns, each with the columns that it depends on.
 
     They are an odd and an even curve of each, its product with its previous value, and the product
@@ -59,7 +56,7 @@ def curves_of(signals: Array, lags: int) -> Iterator[tuple[set[int], Source]]:
             curve = curve - lines[:, j] * np.nansum(lines[:, j] * curve)
         # A signal of two values has no curve.
         if not np.isnan(curve).all() and np.nanstd(curve) > EXACT:
-            yield columns, Source.of(curve, lags)
+            yield columns, curve
 
 
 class ErrorTests:
@@ -71,8 +68,7 @@ class ErrorTests:
         self._errors, self._lags = _normalised(errors, EXACT), lags
         self._lasting = correlation_time((self._seen - self.mean)[:, None])
         self.correlation = lagged_products(self._errors[:, None], lags)[:, 0, 0]
-        white, left = autoregression(self.correlation, self.count)
-        self._colour = left / self.count / np.abs(rfft(white, _padded_size(len(errors)))) ** 2
+        self._colour = _colour(self.correlation, self.count, len(errors)) / self.count
         # Estimation error adds to at most one direction for each parameter: take the worst.
         self._doubt = 1 + self.count / samples * (np.arange(lags + 1) < parameters)
 
@@ -100,37 +96,49 @@ class ErrorTests:
         excess = np.log((np.mean(self._seen**2) + EXACT**2) / (variance + 2 * EXACT**2))
         return float(chdtrc(1, excess * independent) / 2) if excess > 0 else 1.0
 
-    def cross(self, source: Source) -> Array:
-        """Return the correlation of e(t) with the source at t - lag, from -L to L."""
-        products = lagged_products(np.column_stack([self._errors, source.values]), self._lags)
-        return np.concatenate([products[:0:-1, 1, 0], products[:, 0, 1]])
+    def against(self, signal: Array) -> Dependence:
+        """Return how the errors depend on a signal with gaps."""
+        values, lags, reach = _normalised(signal, 1e-12), self._lags, len(self._colour) - 1
+        products = lagged_products(np.array([self._errors, values]).T, lags + reach)
+        own, colour = products[:, 1, 1], np.append(self._colour[:0:-1], self._colour)
+        return Dependence(
+            np.concatenate([products[lags:0:-1, 1, 0], products[: lags + 1, 0, 1]]),
+            own[: lags + 1],
+            np.convolve(np.append(own[reach:0:-1], own), colour, "valid"),
+            self.count * np.sum(np.square(self._errors * values)) - 1,
+        )
 
-    def by_chance(self, source: Source) -> Array:
-        """Return the autocovariance, over its lags, that `cross` has by chance."""
-        return irfft(self._colour * source.power, _padded_size(len(self._errors)))[: self._lags + 1]
-
-    def explained(self, source: Source, cross: Array) -> tuple[float, Array]:
-        """Return the share of the errors that these lags of a source explain.
+    def explained(self, found: Dependence, first: int, last: int) -> tuple[float, Array]:
+        """Return the share of the errors that the lags from `first` to `last` explain.
 
         Also the weights of the squared normal variables that this share is the sum of, by chance.
         """
-        strengths, axes = np.linalg.eigh(toeplitz(source.correlation[: len(cross)]))
+        cross = found.cross[self._lags + first : self._lags + last + 1]
+        strengths, axes = np.linalg.eigh(toeplitz(found.own[: len(cross)]))
         excited = strengths > max(1e-9 * strengths.max(), 1e-100)
         basis = axes[:, excited] / np.sqrt(strengths[excited])
-        expected = toeplitz(self.by_chance(source)[: len(cross)])
+        expected = toeplitz(found.by_chance[: len(cross)])
         weights = np.linalg.eigvalsh(basis.T @ expected @ basis)[::-1]
         share = float(np.square(cross @ basis).sum())
-        # Noise that grows with the source is no misfit; only the unexplained part can be noise.
-        growth = self.count * np.sum(np.square(self._errors * source.values)) - 1
-        return share, weights * self._doubt[: len(weights)] * (1 + max(growth * (1 - share), 0.0))
+        # Noise that grows with the signal is no misfit; only the unexplained part can be noise.
+        growth = 1 + max(found.growth * (1 - share), 0.0)
+        return share, weights * self._doubt[: len(weights)] * growth
+
+
+def _colour(correlation: Array, count: int, length: int) -> Array:
+    """Return the autocorrelation of an autoregression with these first lags, until it has died."""
+    white, left = autoregression(correlation, count)
+    reach = min(length, _LONGEST_COLOUR)
+    size = next_fast_len(2 * reach, real=True)
+    lasting = irfft(left / np.abs(rfft(white, size)) ** 2, size)[:reach]
+    # A sharp cut would give the errors' spectrum negative parts.
+    lasting *= np.exp(-np.square(4 * np.arange(reach) / _LONGEST_COLOUR))
+    return lasting[: np.flatnonzero(np.abs(lasting) >= 1e-10 * lasting[0])[-1] + 1]
 
 
 def _normalised(signal: Array, least: float) -> Array:
     """Return the deviations from the mean at unit norm; zero in gaps, or if they are too small."""
-    deviations = np.nan_to_num(signal - np.nanmean(signal))
+    seen = ~np.isnan(signal)
+    deviations = np.where(seen, signal - np.mean(signal, where=seen), 0.0)
     norm = np.linalg.norm(deviations)
     return deviations / norm if norm > least * np.sqrt(len(signal)) else 0 * deviations
-
-
-def _padded_size(length: int) -> int:
-    return next_fast_len(length + min(length, _LONGEST_COLOUR), real=True)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from sysid_nn.analysis.criteria import trained_errors, trained_horizon
-from sysid_nn.analysis.error_tests import EXACT, ErrorTests, Source, curves_of
+from sysid_nn.analysis.error_tests import EXACT, Dependence, ErrorTests, curves_of
 from sysid_nn.base.arrays import Array, complete_rows
 from sysid_nn.base.statistics import chance_of_squares, deviations, risk_of
 from sysid_nn.base.threads import single_threaded_blas
@@ -162,7 +162,6 @@ class _Run:
         self.lags = lags = min(lags, count // 4)
         self.errors, u = end_to_end(errors, lags), end_to_end([u for u in inputs if len(u)], lags)
         self.measured = end_to_end([model.signature.scaled(r)[1] for r in records if len(r)], lags)
-        self.inputs = [Source.of(column, lags) for column in u.T]
         self.u = u
         training = model.training
         self.claims_white = self.reach > 0 and not (training and "instrument" in training.method)
@@ -179,11 +178,12 @@ class _Output:
         self._run, self._name = run, model.outputs[output]
         self.rows: list[tuple[str, str, float, float, str]] = []
         self.findings: list[str] = []
-        self.cross = [self.tests.cross(source) for source in run.inputs]
-        self.spreads = [np.sqrt(abs(self.tests.by_chance(source)[0])) for source in run.inputs]
+        inputs = [self.tests.against(column) for column in run.u.T]
+        self.cross = [found.cross for found in inputs]
+        self.spreads = [np.sqrt(abs(found.by_chance[0])) for found in inputs]
         # Without an input that moves, only whiteness can show anything.
         whiteness = chance_of_squares(_GROSS * self.tests.count, np.ones(run.lags))
-        self.has_power = run.claims_white and not run.inputs and whiteness < run.risk
+        self.has_power = run.claims_white and not inputs and whiteness < run.risk
         self._add(
             "whiteness",
             self.tests.whiteness(),
@@ -191,7 +191,7 @@ class _Output:
             "noise model",
             claimed=run.claims_white,
         )
-        first_lags = [self._test_input(j) for j in range(len(run.inputs))]
+        first_lags = list(map(self._test_input, model.inputs, inputs))
         measured = np.where(np.isnan(errors), np.nan, run.measured[:, output])
         self._test_curves(first_lags, measured - errors)
         self._test_level(float(np.nanvar(measured)), model.signature.y_scale.spread[output])
@@ -213,13 +213,13 @@ class _Output:
         self.rows.append((self._name, test, chance, self._run.risk, result))
         self.findings += [f"The errors of '{self._name}' {finding}."] * (result == "fails")
 
-    def _test_input(self, j: int) -> int:
+    def _test_input(self, name: str, found: Dependence) -> int:
         """Test for linear dependence, and return the first lag that counts."""
-        run, source, cross = self._run, self._run.inputs[j], self.cross[j]
-        ahead = chance_of_squares(*self.tests.explained(source, cross[: run.lags])) < run.risk
+        run, cross = self._run, found.cross
+        ahead = chance_of_squares(*self.tests.explained(found, -run.lags, -1)) < run.risk
         # A controller makes u(t) depend on e(t), which is no fault of a predictor.
-        first, name = int(ahead and run.reach > 0), run.model.inputs[j]
-        share, weights = self.tests.explained(source, cross[run.lags + first :])
+        first = int(ahead and run.reach > 0)
+        share, weights = self.tests.explained(found, first, run.lags)
         self.has_power |= chance_of_squares(_GROSS, weights) < run.risk
         self._add(
             f"independence of {name}",
@@ -241,10 +241,11 @@ class _Output:
             (run.u, [f"the input '{name}'" for name in run.model.inputs], first_lags),
             (modelled[:, None], ["the modelled output"], [0]),
         ):
-            for columns, curve in curves_of(signals, run.lags):
-                cross = tests.cross(curve)[run.lags + max(firsts[j] for j in columns) :]
+            for columns, curve in curves_of(signals):
+                first = max(firsts[j] for j in columns)
+                explained = tests.explained(tests.against(curve), first, run.lags)
                 named = " and ".join(names[j] for j in sorted(columns))
-                chances.append((chance_of_squares(*tests.explained(curve, cross)), named))
+                chances.append((chance_of_squares(*explained), named))
         least, name = min(chances, default=(1.0, ""))
         self._add(
             "no nonlinear dependence",
