@@ -164,6 +164,8 @@ def test_an_unstable_plant_under_feedback_is_ranked_by_prediction():
     y = lfilter([0, 1], [1, -0.5], r + 0.02 * e)
     study = sn.identify(sn.Data(u=r - 0.6 * y, y=y), **QUICK)
     assert "10-step prediction" in str(study)
+    assert study.horizon == 10
+    assert "10-step prediction" in study.comparison.method
     assert_allclose(np.abs(study.linear.to_control().poles()).max(), 1.1, atol=0.01)
 
 

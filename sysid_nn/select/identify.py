@@ -70,8 +70,8 @@ def identify(
         notes.append("The outputs have spikes: none is scored, and the refits use the robust loss.")
     reach = effort_for(effort, sum(map(len, sample)))
     folds = folds_of(sample, warmup, reach.folds)
-    horizon = None if first.inputs else 1
-    scoring = Scoring(horizon, warmup, Experiments.of(sample).signature.y_scale.spread)
+    spread = Experiments.of(sample).signature.y_scale.spread
+    scoring = Scoring(None if first.inputs else 1, warmup, spread)
     probe = Probe.of(sample, whole_number("seed", seed)) if first.inputs else None
     board = Board(folds, scoring, probe, _jobs(workers), brief=effort == "quick")
     plant = _plant(work, sample, feedthrough, len(folds) == 1, notes)
@@ -80,7 +80,7 @@ def identify(
     scored = {winner.final.name: winner.scored for winner in kept.values()}
     if spiky:
         test = [record.despike() for record in test]
-    comparison = compare(test, scored, horizon, warmup)
+    comparison = compare(test, scored, board.scoring.horizon, warmup)
     return Study(
         best=kept["best"].final,
         linear=kept["linear"].final,
@@ -96,7 +96,7 @@ def identify(
         ),
         estimation=work,
         validation=test,
-        horizon=horizon,
+        horizon=board.scoring.horizon,
         warmup=warmup,
     )
 
