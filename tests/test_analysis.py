@@ -350,3 +350,13 @@ def test_spa_finds_no_false_peak_where_a_held_input_has_no_power(seed):
     u = plants.held(rng, 1000, 10)
     found = sn.spa(sn.Data(u=u, y=plants.lag(u, 0.8) + 0.05 * rng.normal(size=1000)))
     assert found.frequency[np.nanargmax(found.magnitude)] < 0.2
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_phase_follows_a_dead_time_but_does_not_wind_in_noise(seed):
+    u, noise = np.random.default_rng(seed).normal(size=(2, 4000))
+    late = sn.spa(sn.Data(u=u, y=np.roll(u, 40) + 0.5 * noise))
+    assert_allclose(late.phase.ravel(), -np.degrees(40 * late.frequency), atol=180)
+    assert np.quantile(late.magnitude, 0.01) > 0.5
+    faded = sn.spa(sn.Data(u=u, y=lfilter([0, 0.05], [1, -1.85, 0.97], u) + 0.3 * noise))
+    assert np.ptp(faded.phase[faded.frequency > 1.5]) <= 360

@@ -127,7 +127,9 @@ class LagWindows:
             # Where the gain is known well, the narrow window would only blur it.
             in_notch = in_notch & (8 * variance > np.abs(narrow.gains) ** 2)
             agrees = np.abs(narrow.gains - found.gains) ** 2 < 18 * variance
-            gains = np.where(in_notch & agrees, narrow.gains, gains)
+            # What a narrow window cannot reach, such as a dead time, it takes for more noise.
+            missed = (narrow.noise - found.noise)[..., None] * narrow.weakness[:, None]
+            gains = np.where(in_notch & agrees & (missed < 4 * variance), narrow.gains, gains)
         return found._replace(gains=gains)
 
     def _differs(self, found: dict[int, SpectralEstimate], width: int, wider: int) -> bool:

@@ -76,7 +76,10 @@ class ResidualTests:
         unclaimed = " Its errors need not be white." * (
             "not claimed" in self.tests["result"].values
         )
-        title = f"{self.verdict.splitlines()[0]}{unclaimed}\n{self.method}"
+        # Correlations do not show all of the tests.
+        failed = ", ".join(self.tests["test"][self.tests["result"] == "fails"].unique())
+        lines = [self.verdict.splitlines()[0] + unclaimed, failed and f"Tests that fail: {failed}"]
+        title = "\n".join(filter(None, [*lines, self.method]))
         return plot_correlations(self.lags, values, bands, self.inputs, self.outputs, title)
 
     def __repr__(self) -> str:

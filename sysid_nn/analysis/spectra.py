@@ -181,7 +181,7 @@ def _spectrum(
         time_unit=signature.time_unit,
         frequency=angles / signature.dt,
         response=gains * units,
-        phase=unwrapped(gains),
+        phase=unwrapped(gains, across),
         magnitude_std=along * units,
         phase_std=np.degrees(across / np.abs(gains)),
         noise=found.noise * density,

@@ -165,13 +165,22 @@ class FrequencyResponse(View):
         return plot_bode(gains, phases, layout)
 
 
-def unwrapped(response: Any) -> Array:
-    """Return the phase in degrees along axis 0, past any NaN; a negative gain starts at -180."""
+def unwrapped(response: Any, std: Array | None = None) -> Array:
+    """Return the phase in degrees along axis 0, past any NaN; a negative gain starts at -180.
+
+    Once a response has sunk into its noise, `std`, it would wind at random, so it turns no more.
+    """
     phase = np.full(response.shape, np.nan)
     for i, j in np.ndindex(response.shape[1:]):
         known = np.isfinite(response[:, i, j])
-        angles = (np.degrees(np.angle(response[known, i, j])) + 225) % 360 - 225
-        phase[known, i, j] = np.unwrap(angles, period=360)
+        own = response[known, i, j]
+        angles = np.unwrap((np.degrees(np.angle(own)) + 225) % 360 - 225, period=360)
+        if std is not None and len(own):
+            # Noise alone has a mean square of two such variances.
+            power = np.fmin(np.abs(own) ** 2 / (std[known, i, j] ** 2 + 1e-300), 100.0)
+            last = np.argmax(np.cumsum(power - 3))
+            angles[last:] -= 360 * np.round((angles[last:] - angles[last]) / 360)
+        phase[known, i, j] = angles
     return phase
 
 
