@@ -30,7 +30,10 @@ def test_a_transfer_matrix_keeps_each_shared_pole_once(seed, order, dt):
     rng = np.random.default_rng(seed)
     a, b, c = (rng.normal(size=shape) for shape in ((order, order), (order, 2), (3, order)))
     system = control.ss(a, b * [1e-3, 1e3], c, 0, dt)
-    found = sn.from_control(control.tf(system)).to_control()
+    paths = [[control.tf(system[i, j]) for j in range(2)] for i in range(3)]
+    tops = [[path.num[0][0] for path in row] for row in paths]
+    bottoms = [[path.den[0][0] for path in row] for row in paths]
+    found = sn.from_control(control.tf(tops, bottoms, dt)).to_control()
     assert found.nstates == order
     assert_allclose(found(0.3 + 2j), system(0.3 + 2j), rtol=1e-5)
 
