@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 
+import casadi
 import control
 import numpy as np
 import plants
@@ -12,6 +13,7 @@ from families import FAMILIES, FIXTURES, fitted
 from numpy.testing import assert_allclose, assert_array_equal
 
 import sysid_nn as sn
+from sysid_nn.core.symbols import Symbols
 
 DATA = plants.saturating(200, seed=1)
 
@@ -190,3 +192,13 @@ def test_every_fixture_opens_in_a_new_process():
         [sys.executable, "-c", script, *paths], capture_output=True, text=True, check=True
     )
     assert done.stdout.splitlines() == [f"('valve', 'fan') {sn.load(p).name}" for p in paths]
+
+
+def test_casadi_traces_the_step_that_simulate_takes(model):
+    if not model.dt:
+        pytest.skip("a continuous-time model has no step of its own")
+    x, u = Symbols.named("x", model._n_states), Symbols.named("u", 2)
+    results = [Symbols.of(part).column() for part in model._step(x, u)]
+    step = casadi.Function("step", [x.column(), u.column()], results)
+    outputs = step.mapaccum(len(DATA))(np.zeros(len(x)), DATA.u.T)[1].full().T
+    assert_allclose(outputs, model.simulate(DATA, warmup=0), rtol=1e-9)

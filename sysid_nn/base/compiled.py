@@ -7,7 +7,7 @@ A compiled function may call helpers from its own file only, or functions that i
 from collections.abc import Callable, Hashable
 from functools import cached_property, update_wrapper
 from types import CodeType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numba
 import numpy as np
@@ -67,9 +67,6 @@ class Compiled:
     def __call__(self, *arguments: Any) -> Any:
         return self.native(*arguments)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.function, self.signature, self.allocates)
-
 
 class UsersFunction(Compiled):
     """A user's function, which reads its globals as they are.
@@ -94,21 +91,8 @@ class UsersFunction(Compiled):
 
     @property
     def pointer(self) -> Any:
+        # Numba's dispatcher: a bare address is called through a wrapper that swallows exceptions.
         return self.native
-
-    def pinned(self) -> "Pinned":
-        """Return the function as its globals are now."""
-        return Pinned(self.native)
-
-
-class Pinned(NamedTuple):
-    """A user's function as it was once compiled. In another process it is compiled anew."""
-
-    # Numba's dispatcher: a bare address is called through a C wrapper, which swallows exceptions.
-    pointer: Any
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()
 
 
 def _outer_values(function: Callable[..., Any]) -> list[Any]:

@@ -6,9 +6,9 @@ from typing import Any, ClassVar, Self, dataclass_transform
 import numpy as np
 
 
-def stored_as(key: str, *, default: Any = MISSING) -> Any:
-    """Declare a field whose key in a model file is not its own name."""
-    return field(default=default, metadata={"key": key})
+def stored_as(key: str | None, *, default: Any = MISSING) -> Any:
+    """Declare a field whose key in a model file is not its own name; with None it is left out."""
+    return field(default=default, repr=key is not None, metadata={"key": key})
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(stored_as,))
@@ -54,7 +54,8 @@ class Immutable:
 
     @classmethod
     def _stored_names(cls) -> dict[str, str]:
-        return {own.metadata.get("key", own.name): own.name for own in fields(cls)}  # type: ignore[arg-type]
+        names = {own.metadata.get("key", own.name): own.name for own in fields(cls)}  # type: ignore[arg-type]
+        return {key: name for key, name in names.items() if key}
 
     def _set(self, name: str, value: object) -> None:
         """Normalise a field; for `__post_init__` only."""
@@ -64,7 +65,7 @@ class Immutable:
 def contents(value: Any) -> Any:
     """Return everything that a value holds, in a form that `==` compares exactly."""
     if isinstance(value, Immutable):
-        return type(value), contents(list(value.fields().values()))
+        return type(value), contents(list(value._to_stored().values()))
     if isinstance(value, np.ndarray):
         return value.tolist()
     return list(map(contents, value)) if isinstance(value, tuple | list) else value

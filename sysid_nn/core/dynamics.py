@@ -5,7 +5,7 @@ c, so the state moves from rest only as far as the outputs support.
 """
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -41,6 +41,13 @@ class Dynamics(Protocol):
         """Run from `state` through the inputs `u`."""
 
 
+class Runnable(Dynamics, Protocol):
+    """A structure with its parameters set, as a finished model holds it."""
+
+    def step(self, state: Any, u: Any) -> tuple[Any, Any]:
+        """Return the next state and this sample's outputs, for numbers or for symbols."""
+
+
 class Run(NamedTuple):
     """An unbroken stretch of inputs, its targets (NaN: not counted), and a guess of its state."""
 
@@ -52,7 +59,7 @@ class Run(NamedTuple):
 class System(NamedTuple):
     """A finished model in scaled units, and the states in which it is usually found."""
 
-    dynamics: Dynamics
+    dynamics: Runnable
     parameters: Array
     rest: Array
     spread: Array

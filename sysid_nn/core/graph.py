@@ -5,42 +5,35 @@ model is one with hidden outputs too, and a block model is several stages in a r
 """
 
 from collections.abc import Iterator
-from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
+from types import MethodType
 from typing import Any, Protocol
 
 import numpy as np
 
 from sysid_nn.base.arrays import Array, Indices, row_blocks
-from sysid_nn.base.compiled import Compiled, UsersFunction
+from sysid_nn.base.compiled import Compiled
 from sysid_nn.base.immutable import Immutable, stored_as
 from sysid_nn.core.dynamics import Trace
-from sysid_nn.core.loops import advance, differentiate, lean_row_function
+from sysid_nn.core.loops import Routine, advance, differentiate, no_net
 
 
 class Nonlinearity(Protocol):
-    """What the loops need of a net."""
+    """What a stage needs of a net."""
 
-    @property
-    def evaluate(self) -> Compiled:
-        """Its `row_function`."""
+    def formula(self, x: Any, weights: Any, fixed: Array) -> Any:
+        """Return its values for one row, of numbers or of symbols."""
 
-    def work_size(self, n_inputs: int, fixed: Array) -> int:
-        """Return how much scratch space that needs."""
-
-
-@lean_row_function
-def _no_net(
-    x: Array, w: Array, fixed: Array, work: Array, value: Array, d_x: Array, d_w: Array, _: bool
-) -> None:
-    pass
+    def routine(self, n_inputs: int, n_outputs: int, n_weights: int, fixed: Array) -> Routine:
+        """Return it in compiled form."""
 
 
 class Stage(Immutable, stored_type="stage"):
     """Computes `offset + linear @ taps + net(taps[selected])`; a tap is a channel at a lag.
 
-    An empty `linear` (no columns) or `offset` is a term left out.
+    An empty `linear` (no columns) or `offset` is a term left out. The `routine` is made once, so a
+    model does not change when a global that its net reads is given another value.
     """
 
     channels: Indices
@@ -52,17 +45,22 @@ class Stage(Immutable, stored_type="stage"):
     weights: Array = None  # type: ignore[assignment]
     fixed: Array = stored_as("constants", default=None)
 
+    routine: Routine = stored_as(None, default=None)
+
     def __post_init__(self) -> None:
-        for name, value in self.fields().items():
-            if name != "net":
-                kind = np.int64 if name in ("channels", "lags", "selected") else np.float64
-                self._set(name, np.ascontiguousarray(() if value is None else value, dtype=kind))
-        function = getattr(self.net, "evaluate", None)
-        if isinstance(function, UsersFunction) and not getattr(self.net, "_pinned", None):
-            # A model must not change when the user gives a global another value for the next fit.
-            self._set("net", copy(self.net))
-            vars(self.net)["_pinned"] = function.pinned()
+        for name in ("channels", "lags", "selected", "linear", "offset", "weights", "fixed"):
+            kind = np.int64 if name in ("channels", "lags", "selected") else np.float64
+            value = getattr(self, name)
+            self._set(name, np.ascontiguousarray(() if value is None else value, dtype=kind))
+        if self.net is None:
+            self._set("routine", Routine(no_net.pointer, self.fixed, 0))
+        elif self.routine is None:
+            sizes = len(self.selected), self.n_outputs, len(self.weights)
+            self._set("routine", self.net.routine(*sizes, self.fixed))
         super().__post_init__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Stage, tuple(self._to_stored().values())
 
     @property
     def n_outputs(self) -> int:
@@ -84,19 +82,25 @@ class Stage(Immutable, stored_type="stage"):
         linear = parameters[first:last].reshape(self.linear.shape)
         return parameters[:first], linear, parameters[last:]
 
-    def _loop(self, loop: Compiled) -> Any:
-        """Return the loop, or its Python source for a net that cannot be compiled."""
-        is_compiled = self.net is None or isinstance(self.net.evaluate, Compiled)
-        return loop if is_compiled else loop.function
-
-    def _loop_arguments(self, parameters: Array) -> tuple[tuple[Any, ...], Array]:
+    def run(self, loop: Compiled, parameters: Array, first: int, table: Array, *more: Any) -> None:
+        """Call one of the loops on a table of signals, in which its channels begin at `first`."""
         weights, linear, offset = self._unpack(parameters)
-        function = _no_net if self.net is None else self.net.evaluate
-        work = 0 if self.net is None else self.net.work_size(len(self.selected), self.fixed)
-        pointer = getattr(getattr(self.net, "_pinned", None) or function, "pointer", function)
-        arguments = (pointer, weights, self.fixed, linear, work, self.selected)
-        offset = offset if len(offset) else np.zeros(self.n_outputs)
-        return (*arguments, self.channels, self.lags), offset
+        function, fixed, work_size = self.routine
+        if table.dtype == object:
+            function, linear = self._on_symbols, linear.astype(object)
+        if loop is advance:
+            more += (offset if len(offset) else np.zeros(self.n_outputs),)
+        # A net that is a Python method needs the loop's own source.
+        call = loop.function if isinstance(function, MethodType) else loop
+        wiring = self.selected, self.channels, self.lags
+        call(function, fixed, work_size, weights, linear, *wiring, first, table, *more)
+
+    def _on_symbols(self, x: Any, weights: Array, *others: Any) -> None:
+        from sysid_nn.core.symbols import Symbols
+
+        if self.net is not None:
+            values = self.net.formula(Symbols.of(x), Symbols.of(weights), self.fixed)
+            others[2][:] = Symbols.of(values).ravel()
 
 
 class Graph(Immutable, stored_type="graph"):
@@ -164,12 +168,11 @@ class Graph(Immutable, stored_type="graph"):
 
     def signals(self, parameters: Array, state: Array, u: Array) -> Array:
         """Return every channel's values: `depth` rows of history, then a row a sample."""
-        table = np.zeros((self.depth + len(u), len(self.depths)))
+        table = np.zeros((self.depth + len(u), len(self.depths)), np.result_type(state, u, float))
         table[self.depth - self.state_lags, self.state_channels] = state
         table[self.depth :, self.n_computed :] = u
         for stage, span, first_output in self._layout:
-            arguments, offset = stage._loop_arguments(parameters[span])
-            stage._loop(advance)(*arguments, first_output, table, self.depth, offset)
+            stage.run(advance, parameters[span], first_output, table, self.depth)
         return table
 
     def trace(self, parameters: Array, state: Array, u: Array) -> Trace:
@@ -177,13 +180,16 @@ class Graph(Immutable, stored_type="graph"):
         table = self.signals(parameters, state, u)
         return Trace(table[self.depth :, self.observed], partial(self._jacobian, parameters, table))
 
+    def step(self, state: Any, u: Any) -> tuple[Any, Any]:
+        """Return the next state and this sample's outputs, for numbers or for symbols."""
+        table = self.signals(self.parameters, state, u[None]).view(type(state))
+        return self.states_before(table, self.depth + 1), table[-1, self.observed]
+
     def slopes(self, parameters: Array, table: Array, slopes: Array, with_parameters: bool) -> None:
         """Carry the derivatives in the history rows of `slopes` through a table of signals."""
-        for stage, span, first_output in self._layout:
-            arguments, _ = stage._loop_arguments(parameters[span])
-            column, has_offset = span.start if with_parameters else -1, len(stage.offset) > 0
-            loop = stage._loop(differentiate)
-            loop(*arguments, first_output, table, self.depth, slopes, column, has_offset)
+        for stage, span, first in self._layout:
+            columns = span.start if with_parameters else -1, len(stage.offset) > 0
+            stage.run(differentiate, parameters[span], first, table, self.depth, slopes, *columns)
 
     def _jacobian(
         self, parameters: Array, table: Array, n_states: int, with_parameters: bool

@@ -6,6 +6,7 @@ parameters are the net's weights, then a row of `linear` for each output, then t
 """
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types, uint64
@@ -23,7 +24,15 @@ from sysid_nn.base.compiled import (
 )
 
 _ROW = types.void(reads(1), reads(1), reads(1), writes(1), writes(1), writes(2), writes(2), FLAG)
-_STAGE = (types.FunctionType(_ROW), reads(1), reads(1), reads(2), INT, INDICES, INDICES, INDICES)
+_STAGE = (types.FunctionType(_ROW), reads(1), INT, reads(1), reads(2), INDICES, INDICES, INDICES)
+
+
+class Routine(NamedTuple):
+    """A net as the loops take it: a row function, its `fixed` numbers, and its scratch space."""
+
+    function: Any
+    fixed: Array
+    work_size: int
 
 
 def row_function(function: Callable[..., None]) -> Compiled:
@@ -41,13 +50,20 @@ def lean_row_function(function: Callable[..., None]) -> Compiled:
     return Compiled(function, _ROW, allocates=False)
 
 
+@lean_row_function
+def no_net(
+    x: Array, w: Array, fixed: Array, work: Array, value: Array, d_x: Array, d_w: Array, _: bool
+) -> None:
+    """Stand in for the net of a stage that has none."""
+
+
 @compiled(*_STAGE, INT, writes(2), INT, reads(1))
 def advance(
     net: Callable[..., None],
-    weights: Array,
     fixed: Array,
-    linear: Array,
     work_size: int,
+    weights: Array,
+    linear: Array,
     selected: Indices,
     channels: Indices,
     lags: Indices,
@@ -56,11 +72,14 @@ def advance(
     first_row: int,
     offset: Array,
 ) -> None:
-    """Fill in a stage's channels from `first_row` to the end of the table."""
+    """Fill in a stage's channels from `first_row` to the end of the table.
+
+    This is every nonlinear model's step. Uncompiled, it also runs on a table of symbols.
+    """
     n_outputs, n_linear = linear.shape
     width, flat = signals.shape[1], signals.reshape(signals.size)
-    x, work, value = np.zeros(len(selected)), np.zeros(work_size), np.zeros(n_outputs)
-    unused = np.zeros((n_outputs, 0))
+    x, value = np.zeros(len(selected), signals.dtype), np.zeros(n_outputs, signals.dtype)
+    work, unused = np.zeros(work_size), np.zeros((n_outputs, 0))
     taps = np.empty(len(lags), np.int64)
     for tap in range(len(lags)):
         taps[tap] = channels[tap] - lags[tap] * width
@@ -80,10 +99,10 @@ def advance(
 @compiled(*_STAGE, INT, reads(2), INT, writes(3), INT, FLAG)
 def differentiate(
     net: Callable[..., None],
-    weights: Array,
     fixed: Array,
-    linear: Array,
     work_size: int,
+    weights: Array,
+    linear: Array,
     selected: Indices,
     channels: Indices,
     lags: Indices,

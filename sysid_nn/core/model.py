@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, overload
 
 import numpy as np
@@ -44,7 +45,7 @@ class Response(NamedTuple):
 class Model(Immutable, kw_only=True):
     """An immutable dynamic model, which takes and gives physical units.
 
-    A family provides `_system`, `_describe`, `to_control` and `_linearize`, and `_predict` if it
+    A family provides `_system`, `_describe` and `_linearize`, and `_predict` if it
     can make use of measured outputs.
     """
 
@@ -131,9 +132,18 @@ class Model(Immutable, kw_only=True):
         whole_number("horizon", horizon, 1)
         return self._each(data, lambda record: self.respond(record, horizon, warmup))
 
-    def to_control(self) -> "control.NonlinearIOSystem":
-        """Return the model as a python-control system."""
-        raise NotImplementedError
+    def to_control(self, *, at: Any = None) -> "control.NonlinearIOSystem":
+        """Return the python-control system, in absolute units.
+
+        Its state is zero at rest: at the equilibrium for the constant inputs `at`, or for `u0`.
+        """
+        import control
+
+        model = self if at is None else self._resting_at(self._inputs_at(at))
+        # Unlike closures, these can be pickled.
+        update, output = partial(_stepped, model, 0), partial(_stepped, model, 1)
+        names = signal_names(self.signature)
+        return control.nlsys(update, output, states=model._n_states, dt=float(self.dt), **names)
 
     def linearize(self, u: Any = None, *, y: Any = None) -> "LinearModel":
         """Return the linear model at an equilibrium, which its `u0` and `y0` give.
@@ -185,6 +195,19 @@ class Model(Immutable, kw_only=True):
     def _system(self, dt: float) -> System:
         """Return the free-running model for data with this sample time."""
         raise NotImplementedError
+
+    def _step(self, x: Any, u: Any) -> tuple[Any, Any]:
+        """Return the next state and the outputs, in arithmetic that CasADi can trace.
+
+        The signals are in absolute units, and the state is zero at rest.
+        """
+        system, signature = self._system(self.dt), self.signature
+        following, y = system.dynamics.step(system.rest + x, signature.u_scale.apply(u))
+        return following - system.rest, signature.y_scale.undo(y)
+
+    @property
+    def _n_states(self) -> int:
+        return len(self._system(self.dt).rest)
 
     def _inputs_at(self, u: Any) -> Array:
         """Return constant inputs as a user gave them, with `u0` for any that are left open."""
@@ -303,3 +326,18 @@ def _divergence(outputs: Array, u: Array, measured: Array) -> int | None:
     usual = max(1.0, np.abs(u).max(initial=0.0), np.nanmax(np.abs(measured), initial=0.0))
     wild = ~(np.abs(outputs) < _DIVERGED * usual).all(axis=1)
     return int(np.argmax(wild)) if wild.any() else None
+
+
+def _stepped(model: Model, part: int, t: float, x: Array, u: Array, params: object) -> Array:
+    return model._step(x, u)[part]
+
+
+def signal_names(signature: Signature) -> dict[str, list[str]]:
+    """Return `inputs` and `outputs` for python-control, which refuses a '.' and merges twins."""
+    names: list[str] = []
+    for name in signature.inputs.names + signature.outputs.names:
+        allowed = name.replace(".", "_")
+        while allowed in names:
+            allowed += "_"
+        names.append(allowed)
+    return {"inputs": names[: len(signature.inputs)], "outputs": names[len(signature.inputs) :]}

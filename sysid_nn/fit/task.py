@@ -81,7 +81,8 @@ class Candidate(NamedTuple):
 def with_net(stage: Stage, net: Net, selected: Indices, start: Start, silent: bool) -> Stage:
     """Return a stage with a net beside its linear term; a `silent` net adds nothing yet."""
     weights = np.where(start.outer & silent, 0.0, start.weights)
-    return replace(stage, net=net, selected=selected, weights=weights, fixed=start.fixed)
+    linear_part = stage.channels, stage.lags, stage.linear, stage.offset
+    return Stage(*linear_part, net, selected, weights, start.fixed)
 
 
 def prior_of(graph: Graph, starts: Sequence[Start | None]) -> Prior:

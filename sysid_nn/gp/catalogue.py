@@ -42,13 +42,13 @@ class _WithLengths(Kernel):
         return [float(np.linalg.norm(sizes))]
 
 
-class _Stationary(_WithLengths):
+class Stationary(_WithLengths):
     """A function of r² alone."""
 
     variance: Any = 1.0
     _hypers = ("length", "variance")
 
-    def _profile(self, squared: Array) -> tuple[Array, Callable[[], tuple[Array, ...]]]:
+    def profile(self, squared: Array) -> tuple[Array, Callable[[], tuple[Array, ...]]]:
         """Return the values for unit variance, which may overwrite r², and their log's slopes.
 
         The slopes are in -r²/2, then in the log of each further hyperparameter.
@@ -62,7 +62,7 @@ class _Stationary(_WithLengths):
             return variance, lambda weights: [*flat, variance * weights.sum(), *further]
         origin = pairs.z[0] if len(pairs.z) else 0.0
         x, z = (pairs.x - origin) / lengths, (pairs.z - origin) / lengths
-        values, slopes = self._profile(cdist(x, z, "sqeuclidean"))
+        values, slopes = self.profile(cdist(x, z, "sqeuclidean"))
         values *= variance
 
         def pull(weights: Array) -> list[Any]:
@@ -84,19 +84,19 @@ class _Stationary(_WithLengths):
         return self._typical_lengths(spreads) + super().typical(x, variance)[1:]
 
 
-class SquaredExponential(_Stationary, stored_type="squared-exponential-kernel"):
+class SquaredExponential(Stationary, stored_type="squared-exponential-kernel"):
     """`variance exp(-r²/2)`: a very smooth function.
 
     >>> SquaredExponential(length=2.0)([0], [2]).round(4)
     array([[0.6065]])
     """
 
-    def _profile(self, squared: Array) -> tuple[Array, Callable[[], tuple[Any, ...]]]:
+    def profile(self, squared: Array) -> tuple[Array, Callable[[], tuple[Any, ...]]]:
         squared *= -0.5
         return _decay(squared), lambda: (1.0,)
 
 
-class Matern(_Stationary, stored_type="matern-kernel"):
+class Matern(Stationary, stored_type="matern-kernel"):
     """`variance p(s) exp(-s)` with `s = sqrt(2 nu) r`: a function of limited smoothness.
 
     p is 1, `1 + s` or `1 + s + s²/3` for `nu` 0.5, 1.5 or 2.5.
@@ -111,22 +111,22 @@ class Matern(_Stationary, stored_type="matern-kernel"):
         one_of("nu", self.nu, (0.5, 1.5, 2.5))
         super().__post_init__()
 
-    def _profile(self, squared: Array) -> tuple[Array, Callable[[], tuple[Array, ...]]]:
+    def profile(self, squared: Array) -> tuple[Array, Callable[[], tuple[Array, ...]]]:
         return _matern(squared, self.nu)
 
 
-class Exponential(_Stationary, stored_type="exponential-kernel"):
+class Exponential(Stationary, stored_type="exponential-kernel"):
     """`variance exp(-r)`: a rough function, such as a first-order filter makes of white noise.
 
     >>> Exponential()([0], [1]).round(4)
     array([[0.3679]])
     """
 
-    def _profile(self, squared: Array) -> tuple[Array, Callable[[], tuple[Array, ...]]]:
+    def profile(self, squared: Array) -> tuple[Array, Callable[[], tuple[Array, ...]]]:
         return _matern(squared, 0.5)
 
 
-class RationalQuadratic(_Stationary, stored_type="rational-quadratic-kernel"):
+class RationalQuadratic(Stationary, stored_type="rational-quadratic-kernel"):
     """`variance (1 + r² / (2 alpha))^-alpha`: a mixture of many lengths.
 
     >>> RationalQuadratic(alpha=2.0)([0], [2])
@@ -136,7 +136,7 @@ class RationalQuadratic(_Stationary, stored_type="rational-quadratic-kernel"):
     alpha: Any = 1.0
     _hypers = ("length", "variance", "alpha")  # type: ignore[assignment]
 
-    def _profile(self, squared: Array) -> tuple[Array, Callable[[], tuple[Array, ...]]]:
+    def profile(self, squared: Array) -> tuple[Array, Callable[[], tuple[Array, ...]]]:
         alpha = self._value("alpha")[0]
         excess = squared / (2 * alpha)
         log = np.log1p(excess)

@@ -1,6 +1,5 @@
 """A Gaussian process's posterior mean as the net of a `Stage`, on scaled signals."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -10,10 +9,12 @@ from sysid_nn.base.arrays import Array, Indices
 from sysid_nn.base.compiled import inlined
 from sysid_nn.base.immutable import Immutable
 from sysid_nn.core.graph import Stage
-from sysid_nn.core.loops import lean_row_function
-from sysid_nn.gp.catalogue import Exponential, Matern, SquaredExponential
+from sysid_nn.core.loops import Routine, lean_row_function
+from sysid_nn.errors import SettingError
+from sysid_nn.gp.catalogue import Exponential, Matern, SquaredExponential, Stationary
 from sysid_nn.gp.function import GPFunction
 from sysid_nn.gp.kernel import Kernel, Sum, White, values_of
+from sysid_nn.gp.posterior import Posterior
 from sysid_nn.gp.rules import OnColumns
 
 _STEP = 1e-4
@@ -23,12 +24,12 @@ _STEP = 1e-4
 def _bump(squared: float, nu: float) -> tuple[float, float]:
     """Return a unit kernel's value at r², and its slope in -r²/2."""
     if nu == 0:
-        level = math.exp(-0.5 * min(squared, 200.0))
+        level = np.exp(-0.5 * np.minimum(squared, 200.0))
         return level, level
-    s = min(math.sqrt(2 * nu * squared), 100.0)
-    decay = math.exp(-s)
+    s = np.minimum(np.sqrt(2 * nu * squared), 100.0)
+    decay = np.exp(-s)
     if nu == 0.5:
-        return decay, decay / max(s, 1e-9)
+        return decay, decay / np.maximum(s, 1e-9)
     if nu == 1.5:
         return (1 + s) * decay, 3 * decay
     return (1 + s * (1 + s / 3)) * decay, 5 / 3 * (1 + s) * decay
@@ -77,14 +78,21 @@ class KernelExpansion(Immutable):
     function: GPFunction
     is_compiled: bool
 
-    @property
-    def evaluate(self) -> Any:
-        """Its row function."""
-        return _bumps if self.is_compiled else self._interpreted
+    def formula(self, x: Any, weights: Any, fixed: Array) -> Any:
+        """Return the value for one row; `_bumps` is the same, tuned for speed."""
+        signature, values = self.function.signature, []
+        for p, size in zip(self.function.posteriors, signature.y_scale.spread, strict=True):
+            if (shape := _bump_shape(p.kernel, len(x))) is None:
+                raise SettingError("Only a squared-exponential or Matérn kernel can be traced.")
+            rates, kernel = shape
+            squared = np.square((signature.u_scale.undo(x) - p.centres) * rates).sum(axis=1)
+            values.append(kernel.profile(squared)[0] @ _heights(kernel, p, size))
+        return values
 
-    def work_size(self, n_inputs: int, fixed: Array) -> int:
-        """Return how much scratch space that needs."""
-        return max(len(posterior.centres) for posterior in self.function.posteriors)
+    def routine(self, n_inputs: int, n_outputs: int, n_weights: int, fixed: Array) -> Routine:
+        """Return the row function, with scratch space for each centre."""
+        size = max(len(posterior.centres) for posterior in self.function.posteriors)
+        return Routine(_bumps.pointer if self.is_compiled else self._interpreted, fixed, size)
 
     def _interpreted(self, x: Array, *arguments: Any) -> None:
         *_, value, d_x, _, derivatives = arguments
@@ -105,18 +113,13 @@ def as_stage(function: GPFunction, channels: Indices, lags: Indices) -> Stage:
     """Return the stage that computes the mean of a function with a linear term from these taps."""
     x_scale, spread = function.signature.u_scale, function.signature.y_scale.spread
     plane = np.array([p.coefficients for p in function.posteriors]) / spread[:, None]
-    shapes = [_bump_shape(p.kernel, len(lags)) for p in function.posteriors]
     fixed: list[Any] = [[]]
-    for p, shape, size in zip(function.posteriors, shapes, spread, strict=True):
-        if shape is not None:
-            rates = shape[0] * x_scale.spread
-            centres = x_scale.apply(p.centres) * rates
-            fixed += [
-                [len(centres), shape[2]],
-                rates,
-                centres.T.ravel(),
-                shape[1] * p.weights / size,
-            ]
+    for p, size in zip(function.posteriors, spread, strict=True):
+        if shape := _bump_shape(p.kernel, len(lags)):
+            rates, kernel = shape[0] * x_scale.spread, shape[1]
+            nu = getattr(kernel, "nu", 0.5 * isinstance(kernel, Exponential))
+            centres = (x_scale.apply(p.centres) * rates).T.ravel()
+            fixed += [[len(p.centres), nu], rates, centres, _heights(kernel, p, size)]
     net = KernelExpansion(function, len(fixed) > 1)
     selected = np.arange(len(lags))
     return Stage(
@@ -124,8 +127,8 @@ def as_stage(function: GPFunction, channels: Indices, lags: Indices) -> Stage:
     )
 
 
-def _bump_shape(kernel: Kernel, n_inputs: int) -> tuple[Array, float, float] | None:
-    """Return 1 / length for each input, the variance and nu, if `_bumps` knows the kernel."""
+def _bump_shape(kernel: Kernel, n_inputs: int) -> tuple[Array, Stationary] | None:
+    """Return 1 / length for each input, and the kernel without noise, if `_bumps` knows it."""
     columns: Any = np.arange(n_inputs)
     while not isinstance(kernel, SquaredExponential | Matern | Exponential):
         if isinstance(kernel, Sum) and isinstance(kernel.second, White):
@@ -136,5 +139,8 @@ def _bump_shape(kernel: Kernel, n_inputs: int) -> tuple[Array, float, float] | N
             return None
     rates = np.zeros(n_inputs)
     rates[columns] = 1 / kernel.lengths(len(columns))
-    nu = getattr(kernel, "nu", 0.5 * isinstance(kernel, Exponential))
-    return rates, float(values_of(kernel.variance)[0]), nu
+    return rates, kernel
+
+
+def _heights(kernel: Stationary, posterior: Posterior, spread: float) -> Array:
+    return values_of(kernel.variance)[0] * posterior.weights / spread

@@ -10,8 +10,7 @@ import numpy as np
 from sysid_nn.base.arrays import Array, complete_rows
 from sysid_nn.base.formatting import terms
 from sysid_nn.core.dynamics import System
-from sysid_nn.core.export import signal_names
-from sysid_nn.core.model import Model
+from sysid_nn.core.model import Model, signal_names
 from sysid_nn.core.parameters import Parameters
 from sysid_nn.data.experiments import Records, Signature, as_records
 from sysid_nn.data.record import Data
@@ -55,7 +54,7 @@ class LinearModel(Model, kw_only=True):
         return np.sqrt(np.abs(self.covariance.diagonal()))
 
     @plain_options
-    def to_control(self, *, dt: float | None = None, pade: int = 6) -> "control.StateSpace":
+    def to_control(self, *, dt: float | None = None, pade: int = 6) -> "control.StateSpace":  # type: ignore[override]
         """Return the python-control system from `u - u0` to `y - y0`.
 
         python-control has no continuous dead time, so that becomes a Padé approximation of order

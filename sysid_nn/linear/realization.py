@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 from numba import uint64
@@ -79,6 +80,10 @@ class Realization:
         state, u = np.ascontiguousarray(state, dtype=float), np.ascontiguousarray(u, dtype=float)
         _run(*self._sparse, state, u, 0 if self.K is None else len(self.C), y)
         return y
+
+    def step(self, state: Any, u: Any) -> tuple[Any, Any]:
+        """Return the plant's next state and this sample's outputs, for numbers or for symbols."""
+        return self.A @ state + self.B @ u, self.C @ state + self.D @ u
 
     def trace(self, parameters: Array, state: Array, u: Array) -> Trace:
         """Run from `state`; there are no parameters. Derivatives assume no missing output."""

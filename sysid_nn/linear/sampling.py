@@ -1,7 +1,7 @@
 """Continuous-time systems with dead time, sampled exactly for inputs that are held."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import block_diag, expm
@@ -119,6 +119,10 @@ class Delayed(NamedTuple):
     def trace(self, parameters: Array, state: Array, u: Array) -> Trace:
         """Run from the core's `state`, with no input before the record."""
         return self.core.trace(parameters, state, self.inputs(u))
+
+    def step(self, state: Any, u: Any) -> tuple[Any, Any]:
+        """Take one step of the system `with_delay_lines`."""
+        return self.with_delay_lines().step(state, u)
 
     def with_delay_lines(self) -> Realization:
         """Return the same system with a state for each sample of delay on each input."""

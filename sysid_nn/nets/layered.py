@@ -68,7 +68,10 @@ def feed_forward(
     d_weights: Array,
     derivatives: bool,
 ) -> None:
-    """`work` holds x and each layer's units; its second half, the output's slopes in them."""
+    """`Layered.formula` and its derivatives, tuned for speed.
+
+    `work` holds x and each layer's units; its second half, the output's slopes in them.
+    """
     activation = int(fixed[0])
     for j in range(len(x)):
         work[j] = x[j]
@@ -123,6 +126,19 @@ class Layered(Net):
         """Return the hidden layers' widths, and the activation."""
         raise NotImplementedError
 
+    def formula(self, x: Any, weights: Any, fixed: Array) -> Any:
+        *layers, outer = self._layers(weights, len(x))
+        for layer in layers:
+            x = _activated(x @ layer[:-1] + layer[-1], self._architecture()[1])
+        return outer @ x
+
+    def _layers(self, weights: Array, n_inputs: int) -> list[Array]:
+        """Return each hidden layer's rows of slopes above its biases, then the outputs' rows."""
+        widths = self._architecture()[0]
+        sizes = [(below + 1) * width for below, width in pairwise([n_inputs, *widths])]
+        parts = zip(np.split(weights, np.cumsum(sizes)), [*widths, widths[-1]], strict=True)
+        return [part.reshape(-1, width) for part, width in parts]
+
     def size(self, n_inputs: int, n_outputs: int) -> int:
         widths = [n_inputs, *self._architecture()[0]]
         return (
@@ -150,24 +166,15 @@ class Layered(Net):
 
     def composed(self, weights: Array, mixing: Array, shift: Array, gains: Array) -> Array:
         """Return the weights of `gains * net(mixing @ x + shift)`."""
-        widths = self._architecture()[0]
-        first, middle, outer = np.split(
-            weights, [(len(mixing) + 1) * widths[0], -len(gains) * widths[-1]]
-        )
-        slopes, bias = first[: -widths[0]].reshape(len(mixing), -1), first[-widths[0] :]
-        scaled = outer * np.repeat(gains, widths[-1])
-        return np.concatenate([(mixing.T @ slopes).ravel(), bias + shift @ slopes, middle, scaled])
+        first, *middle, outer = self._layers(weights, len(mixing))
+        parts = mixing.T @ first[:-1], first[-1] + shift @ first[:-1], *middle
+        return np.concatenate([*parts, outer * gains[:, None]], axis=None)
 
-    def _physical_layers(self, weights: Array, x: Scale, y_spread: Array) -> dict[str, Any]:
-        slopes, biases = [], []
-        for below, width in pairwise([len(x.centre), *self._architecture()[0]]):
-            layer, weights = np.split(weights, [(below + 1) * width])
-            slopes.append(layer[:-width].reshape(below, width).T)
-            biases.append(layer[-width:])
-        slopes[0] = slopes[0] / x.spread
-        biases[0] = biases[0] - slopes[0] @ x.centre
-        output = weights.reshape(len(y_spread), -1) * y_spread[:, None]
-        return {"hidden": slopes, "bias": biases, "output": output}
+    def physical(self, weights: Array, fixed: Array, x: Scale, y_spread: Array) -> dict[str, Any]:
+        unscaled = self.composed(weights, np.diag(1 / x.spread), -x.centre / x.spread, y_spread)
+        *layers, outer = self._layers(unscaled, len(x.centre))
+        slopes, biases = [layer[:-1].T for layer in layers], [layer[-1] for layer in layers]
+        return {"hidden": slopes, "bias": biases, "output": outer}
 
 
 def _activated(total: Array, activation: str) -> Array:
@@ -198,9 +205,6 @@ class MLP(Layered, stored_type="mlp"):
     def _architecture(self) -> tuple[Sequence[int], str]:
         return self.layers, self.activation  # type: ignore[return-value]
 
-    def physical(self, weights: Array, fixed: Array, x: Scale, y_spread: Array) -> dict[str, Any]:
-        return self._physical_layers(weights, x, y_spread)
-
 
 class SigmoidNet(Layered, stored_type="sigmoid-net"):
     """`output @ activation(hidden @ x + bias)`, with "tanh" or "logistic" units.
@@ -222,9 +226,5 @@ class SigmoidNet(Layered, stored_type="sigmoid-net"):
         return [self.units], self.activation
 
     def physical(self, weights: Array, fixed: Array, x: Scale, y_spread: Array) -> dict[str, Any]:
-        layers = self._physical_layers(weights, x, y_spread)
-        return {
-            "hidden": layers["hidden"][0],
-            "bias": layers["bias"][0],
-            "output": layers["output"],
-        }
+        layers = super().physical(weights, fixed, x, y_spread)
+        return layers | {"hidden": layers["hidden"][0], "bias": layers["bias"][0]}

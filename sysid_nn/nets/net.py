@@ -8,9 +8,11 @@ import numpy as np
 from sysid_nn.base.arrays import Array, Indices, Mask
 from sysid_nn.base.compiled import Compiled
 from sysid_nn.base.immutable import Immutable, contents
+from sysid_nn.core.loops import Routine
+from sysid_nn.core.tape import taped
 from sysid_nn.data.experiments import Experiments, Scale, Signature
 from sysid_nn.data.regressors import Taps
-from sysid_nn.errors import plain
+from sysid_nn.errors import SettingError, plain
 
 
 class Start(NamedTuple):
@@ -33,14 +35,27 @@ class Start(NamedTuple):
 class Net(Immutable):
     """Settings of a nonlinearity, which always sees standardised inputs and outputs.
 
-    A subclass gives `evaluate`, a `row_function`, and `start`.
+    A subclass gives `formula` and `start`. One that gives `evaluate`, a `row_function` with its
+    own derivatives, is run and trained by that.
     """
 
-    evaluate: ClassVar[Compiled]
+    evaluate: ClassVar[Compiled | None] = None
     # Whether `regress` puts a linear term beside the net unless told otherwise.
     with_linear_term: ClassVar[bool] = False
     # Whether it is the whole of a static block, with no linear term beside it.
     replaces_linear_term: ClassVar[bool] = False
+
+    def formula(self, x: Any, weights: Any, fixed: Array) -> Any:
+        """Return a value for each output, from one row `x`, in plain NumPy."""
+        raise SettingError(
+            f"{type(self).__name__} has no formula. Give it one, as in docs/nets.md."
+        )
+
+    def routine(self, n_inputs: int, n_outputs: int, n_weights: int, fixed: Array) -> Routine:
+        """Return the net in the form that the compiled loops take."""
+        if self.evaluate is None:
+            return taped(lambda x, w: self.formula(x, w, fixed), n_inputs, n_weights, n_outputs)
+        return Routine(self.evaluate.pointer, fixed, self.work_size(n_inputs, fixed))
 
     def start(self, x: Array, y: Array, rng: np.random.Generator) -> Start:
         """Return first weights for learning the rows `y` from the rows `x`."""

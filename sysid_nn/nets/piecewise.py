@@ -3,42 +3,11 @@
 from typing import Any
 
 import numpy as np
-from numba import uint64
 
 from sysid_nn.base.arrays import Array
-from sysid_nn.core.loops import lean_row_function
 from sysid_nn.data.experiments import Scale
 from sysid_nn.errors import whole_number
 from sysid_nn.nets.net import Net, Start
-
-
-@lean_row_function
-def _hinges(
-    x: Array,
-    weights: Array,
-    fixed: Array,
-    work: Array,
-    value: Array,
-    d_x: Array,
-    d_weights: Array,
-    derivatives: bool,
-) -> None:
-    """The weights are each input's knots, then for each output the changes of slope there."""
-    knots = int(fixed[0])
-    for i in range(len(value)):
-        total, bends = 0.0, (i + 1) * len(x) * knots
-        for j in range(len(x)):
-            slope = 0.0
-            for k in range(j * knots, (j + 1) * knots):
-                beyond = max(x[j] - weights[uint64(k)], 0.0)
-                bend = weights[uint64(bends + k)] if beyond > 0 else 0.0
-                total += bend * beyond
-                slope += bend
-                if derivatives:
-                    d_weights[i, uint64(k)], d_weights[i, uint64(bends + k)] = -bend, beyond
-            if derivatives:
-                d_x[i, j] = slope
-        value[i] = total
 
 
 class PiecewiseLinear(Net, stored_type="piecewise-linear"):
@@ -52,11 +21,15 @@ class PiecewiseLinear(Net, stored_type="piecewise-linear"):
 
     knots: int = 10
 
-    evaluate = _hinges
     with_linear_term = True
 
     def __post_init__(self) -> None:
         self._set("knots", whole_number("knots", self.knots, 1))
+
+    def formula(self, x: Any, weights: Any, fixed: Array) -> Any:
+        """The weights are each input's knots, then for each output the changes of slope there."""
+        table = weights.reshape(-1, len(x) * self.knots)
+        return table[1:] @ np.maximum(np.repeat(x, self.knots) - table[0], 0.0)
 
     def size(self, n_inputs: int, n_outputs: int) -> int:
         return self.knots * n_inputs * (1 + n_outputs)

@@ -7,55 +7,14 @@ from math import comb, prod
 from typing import Any, Literal
 
 import numpy as np
-from numba import uint64
 
 from sysid_nn.base.arrays import Array, Indices
 from sysid_nn.base.formatting import terms as written
-from sysid_nn.core.loops import lean_row_function
 from sysid_nn.data.experiments import Scale
 from sysid_nn.errors import whole_number
 from sysid_nn.nets.net import Net, Start, some_rows
 
 _LONGEST_EQUATION = 40
-
-
-@lean_row_function
-def _monomials(
-    x: Array,
-    weights: Array,
-    fixed: Array,
-    work: Array,
-    value: Array,
-    d_x: Array,
-    d_weights: Array,
-    derivatives: bool,
-) -> None:
-    """`fixed` is the degree, then each term's factors; factor `len(x)` is the number 1."""
-    n, degree = len(x), int(fixed[0])
-    count = (len(fixed) - 1) // degree
-    for j in range(n):
-        work[j] = x[j]
-    work[n] = 1.0
-    for i in range(len(value)):
-        total = 0.0
-        for j in range(n + 1):
-            work[uint64(n + 1 + j)] = 0.0
-        for term in range(count):
-            first, weight, monomial = 1 + term * degree, weights[uint64(i * count + term)], 1.0
-            for k in range(degree):
-                work[uint64(2 * n + 2 + k)] = monomial
-                monomial *= work[uint64(fixed[uint64(first + k)])]
-            total += weight * monomial
-            if derivatives:
-                d_weights[i, uint64(i * count + term)] = monomial
-                for k in range(degree - 1, -1, -1):
-                    factor = uint64(fixed[uint64(first + k)])
-                    work[uint64(n + 1) + factor] += weight * work[uint64(2 * n + 2 + k)]
-                    weight *= work[factor]
-        value[i] = total
-        if derivatives:
-            for j in range(n):
-                d_x[i, j] = work[uint64(n + 1 + j)]
 
 
 class Polynomial(Net, stored_type="polynomial-net"):
@@ -72,7 +31,6 @@ class Polynomial(Net, stored_type="polynomial-net"):
     degree: int = 2
     terms: int | Literal["auto"] | None = None
 
-    evaluate = _monomials
     with_linear_term = True
 
     def __post_init__(self) -> None:
@@ -80,12 +38,18 @@ class Polynomial(Net, stored_type="polynomial-net"):
         if self.terms not in (None, "auto"):
             self._set("terms", whole_number("terms, unless it is 'auto',", self.terms, 1))
 
+    def formula(self, x: Any, weights: Any, fixed: Array) -> Any:
+        """`fixed` is the degree, then each term's factors; factor `len(x)` is the number 1."""
+        factors = fixed[1:].astype(int).reshape(-1, self.degree)
+        return (
+            weights.reshape(-1, len(factors)) @ np.append(x, 1.0)[factors].prod(axis=1)
+            if len(factors)
+            else 0.0
+        )
+
     def size(self, n_inputs: int, n_outputs: int) -> int:
         count = comb(n_inputs + self.degree, self.degree) - n_inputs - 1
         return count * (n_outputs if self.terms is None else 1)
-
-    def work_size(self, n_inputs: int, fixed: Array) -> int:
-        return 2 * n_inputs + 2 + self.degree
 
     def start(self, x: Array, y: Array, rng: np.random.Generator) -> Start:
         n = x.shape[1]

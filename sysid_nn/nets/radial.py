@@ -4,65 +4,14 @@ The weights are the centres, a row a unit; the widths' logarithms; then a row fo
 `fixed` is the number of units, and whether they are normalised.
 """
 
-import math
 from typing import Any, Literal
 
 import numpy as np
-from numba import uint64
 
 from sysid_nn.base.arrays import Array
-from sysid_nn.core.loops import lean_row_function
 from sysid_nn.data.experiments import Scale
 from sysid_nn.errors import one_of, positive_number, whole_number
 from sysid_nn.nets.net import Net, Start, some_rows
-
-
-@lean_row_function
-def _gaussians(
-    x: Array,
-    weights: Array,
-    fixed: Array,
-    work: Array,
-    value: Array,
-    d_x: Array,
-    d_weights: Array,
-    derivatives: bool,
-) -> None:
-    """`work` holds each unit's exponent, its value, then one over its width squared."""
-    n, units, normalised = len(x), int(fixed[0]), fixed[1] > 0
-    widths, outer, nearest = units * n, units * (n + 1), np.inf
-    for k in range(units):
-        distance = 0.0
-        for j in range(n):
-            distance += (x[j] - weights[uint64(k * n + j)]) ** 2
-        work[uint64(2 * units + k)] = math.exp(-2.0 * weights[uint64(widths + k)])
-        work[k] = 0.5 * distance * work[uint64(2 * units + k)]
-        nearest = min(nearest, work[k])
-    total = 0.0
-    for k in range(units):
-        # Measured from the nearest unit, the sum cannot underflow far from all centres.
-        work[uint64(units + k)] = math.exp((nearest if normalised else 0.0) - work[k])
-        total += work[uint64(units + k)]
-    share = 1.0 / total if normalised else 1.0
-    for i in range(len(value)):
-        result = 0.0
-        for k in range(units):
-            result += weights[uint64(outer + i * units + k)] * work[uint64(units + k)] * share
-        value[i] = result
-        if derivatives:
-            for j in range(n):
-                d_x[i, j] = 0.0
-            for k in range(units):
-                unit = work[uint64(units + k)] * share
-                pull = unit * (
-                    weights[uint64(outer + i * units + k)] - (result if normalised else 0.0)
-                )
-                d_weights[i, uint64(outer + i * units + k)] = unit
-                d_weights[i, uint64(widths + k)] = 2.0 * pull * work[k]
-                for j in range(n):
-                    slope = pull * (x[j] - weights[uint64(k * n + j)]) * work[uint64(2 * units + k)]
-                    d_weights[i, uint64(k * n + j)] = slope
-                    d_x[i, j] -= slope
 
 
 class Radial(Net):
@@ -70,24 +19,29 @@ class Radial(Net):
 
     units: int = 10
 
-    evaluate = _gaussians
-
     def __post_init__(self) -> None:
         self._set("units", whole_number("units", self.units, 1))
+
+    def formula(self, x: Any, weights: Any, fixed: Array) -> Any:
+        centres, log_widths, outer = self._parts(weights, len(x))
+        exponents = np.square(x - centres).sum(axis=1) * (-0.5 * np.exp(-2 * log_widths))
+        if not fixed[1]:
+            return outer @ np.exp(exponents)
+        # Measured from the nearest unit, the sum cannot underflow far from all centres.
+        units = np.exp(exponents - exponents.max())
+        return outer @ units / units.sum()
+
+    def _parts(self, weights: Array, n_inputs: int) -> tuple[Array, Array, Array]:
+        centres, log_widths, outer = np.split(weights, self.units * (n_inputs + np.arange(2)))
+        return centres.reshape(self.units, -1), log_widths, outer.reshape(-1, self.units)
 
     def size(self, n_inputs: int, n_outputs: int) -> int:
         return self.units * (n_inputs + 1 + n_outputs)
 
-    def work_size(self, n_inputs: int, fixed: Array) -> int:
-        return 3 * self.units
-
     def physical(self, weights: Array, fixed: Array, x: Scale, y_spread: Array) -> dict[str, Any]:
-        centres, log_widths, outer = np.split(weights, self.units * (len(x.centre) + np.arange(2)))
-        return {
-            "centres": x.undo(centres.reshape(self.units, -1)),
-            "widths": np.outer(np.exp(log_widths), x.spread),
-            "output": outer.reshape(-1, self.units) * y_spread[:, None],
-        }
+        centres, log_widths, outer = self._parts(weights, len(x.centre))
+        widths = np.outer(np.exp(log_widths), x.spread)
+        return {"centres": x.undo(centres), "widths": widths, "output": outer * y_spread[:, None]}
 
     def _start_at(self, centres: Array, widths: Array, outer: Array, normalised: bool) -> Start:
         """Pack a start whose penalty holds the centres near theirs, and favours broad units."""
@@ -108,8 +62,9 @@ class Radial(Net):
 
 def squared_distances(points: Array, centres: Array) -> Array:
     """Return the (points, centres) matrix of squared distances."""
-    lengths = np.add.outer(np.square(points).sum(axis=1), np.square(centres).sum(axis=1))
-    return np.maximum(lengths - 2 * points @ centres.T, 0.0)
+    from scipy.spatial.distance import cdist
+
+    return cdist(points, centres, "sqeuclidean")
 
 
 def weighted_means(points: Array, memberships: Array, previous: Array) -> Array:
@@ -168,7 +123,10 @@ class RBF(Radial, stored_type="rbf"):
 
 
 def k_means(x: Array, count: int, rng: np.random.Generator) -> Array:
-    """Return `count` centres by Lloyd's iteration, each seeded far from those before it."""
+    """Return `count` centres by Lloyd's iteration, each seeded far from those before it.
+
+    SciPy's `kmeans2` would warn of each empty cluster, which a stepped input leaves as a rule.
+    """
     centres: Array = np.empty((count, x.shape[1]))
     nearest = np.full(len(x), 1e6)
     for centre in centres:

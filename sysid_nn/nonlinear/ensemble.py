@@ -3,23 +3,19 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy.linalg import block_diag
 
 from sysid_nn.base.arrays import Array
-from sysid_nn.core.export import nonlinear_system
 from sysid_nn.core.model import Model, Response
 from sysid_nn.data.experiments import Records
 from sysid_nn.data.record import Data
 from sysid_nn.errors import SettingError, plain_options, whole_number
-from sysid_nn.linear.model import LinearModel, plant_of
+from sysid_nn.linear.model import plant_of
 from sysid_nn.linear.statespace.model import StateSpaceModel
-
-if TYPE_CHECKING:
-    import control
 
 
 class Ensemble(Model, kw_only=True, stored_type="ensemble"):
@@ -68,32 +64,16 @@ class Ensemble(Model, kw_only=True, stored_type="ensemble"):
 
         return self._each(data, spread)
 
-    def to_control(self, *, at: Any = None) -> "control.NonlinearIOSystem":
-        """Return the members side by side in absolute units. None is left out if it diverges.
+    def _step(self, x: Any, u: Any) -> tuple[Any, Any]:
+        """Step the members side by side. None is left out if it diverges."""
+        states = np.split(x, np.cumsum([member._n_states for member in self.members])[:-1])
+        steps = [member._step(own, u) for member, own in zip(self._at_rest, states, strict=True)]
+        following, outputs = zip(*steps, strict=True)
+        return np.concatenate(following), trimmed_mean(outputs, self.trim)
 
-        The state is zero at rest: at the equilibrium for the constant inputs `at`, or for `u0`.
-        """
-        members: list[Any] = [
-            member.linearize(at) if isinstance(member, LinearModel) else member
-            for member in self._at_rest
-        ]
-        parts = [
-            (member.to_control(), member.u0, member.y0)
-            if isinstance(member, LinearModel)
-            else (member.to_control(at=at), 0.0, 0.0)
-            for member in members
-        ]
-        n_states = sum(system.nstates for system, *_ in parts)
-        return nonlinear_system(partial(self._step, parts), n_states, self.signature)
-
-    def _step(self, parts: list[tuple[Any, ...]], x: Array, u: Array) -> tuple[Array, Array]:
-        """Step exported members, each with the inputs and outputs that it deviates from."""
-        states, outputs = [], []
-        for system, u0, y0 in parts:
-            own, x = np.split(x, [system.nstates])
-            states.append(system.dynamics(0, own, u - u0))
-            outputs.append(system.output(0, own, u - u0) + y0)
-        return np.concatenate(states), trimmed_mean(outputs, self.trim)
+    @property
+    def _n_states(self) -> int:
+        return sum(member._n_states for member in self.members)
 
     def _resting_at(self, u: Array) -> "Ensemble":
         return replace(self, rest_at=u)
@@ -157,7 +137,8 @@ def trimmed_mean(tables: Sequence[Array], trim: int) -> Array:
     array([2.])
     """
     trim = min(trim, (len(tables) - 1) // 2)
-    return np.mean(np.sort(tables, axis=0)[trim:-trim] if trim else tables, axis=0)
+    kept = np.sort(np.stack(tables), axis=0)[trim:-trim] if trim else np.stack(tables)
+    return kept.sum(axis=0) / len(kept)
 
 
 @plain_options

@@ -6,8 +6,8 @@ import numpy as np
 
 from sysid_nn.base.arrays import Array, as_columns, complete_rows
 from sysid_nn.base.immutable import Immutable, stored_as
-from sysid_nn.core.export import signal_names
 from sysid_nn.core.graph import Graph, Stage, apply_static
+from sysid_nn.core.model import signal_names
 from sysid_nn.core.training import Training
 from sysid_nn.data.channels import Channels
 from sysid_nn.data.experiments import Scale, Signature

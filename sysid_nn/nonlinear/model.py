@@ -1,15 +1,13 @@
 """What every nonlinear model shares: it runs a `Graph`, and has equilibria."""
 
 from dataclasses import replace
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
 
 import numpy as np
 
 from sysid_nn.base.arrays import Array, triangle
 from sysid_nn.base.immutable import stored_as
 from sysid_nn.core.dynamics import System
-from sysid_nn.core.export import nonlinear_system
 from sysid_nn.core.graph import Graph
 from sysid_nn.core.model import Model
 from sysid_nn.errors import SettingError
@@ -18,9 +16,6 @@ from sysid_nn.linear.realization import Realization
 from sysid_nn.linear.statespace.model import StateSpaceModel
 from sysid_nn.optimize.minimize import minimize
 from sysid_nn.optimize.problem import Point, Triangular
-
-if TYPE_CHECKING:
-    import control
 
 _SAMPLED_STATES = 4000
 
@@ -40,20 +35,6 @@ class GraphModel(Model, kw_only=True):
     def y0(self) -> Array:
         still = np.zeros((1, len(self.inputs)))
         return self.signature.y_scale.undo(self._system(self.dt).run(self.rest, still)[0])
-
-    def to_control(self, *, at: Any = None) -> "control.NonlinearIOSystem":
-        """Return the python-control system, in absolute units.
-
-        Its state is zero at rest: at the equilibrium for the constant inputs `at`, or for `u0`.
-        """
-        rest = self.rest if at is None else self._equilibrium(self._inputs_at(at))
-        return nonlinear_system(partial(self._step, rest), len(rest), self.signature)
-
-    def _step(self, rest: Array, x: Array, u: Array) -> tuple[Array, Array]:
-        graph, scaled = self.graph, self.signature.u_scale.apply(np.atleast_2d(u))
-        table = graph.signals(graph.parameters, rest + x, scaled)
-        following = graph.states_before(table, graph.depth + 1) - rest
-        return following, self.signature.y_scale.undo(table[-1, graph.observed])
 
     def _resting_at(self, u: Array) -> "GraphModel":
         return replace(self, rest=self._equilibrium(u))
