@@ -14,8 +14,8 @@ from sysid_nn.linear.continuous.dynamics import PathDynamics
 from sysid_nn.linear.continuous.forms import Coefficients, Process
 from sysid_nn.linear.continuous.unstable import ObservedPaths
 from sysid_nn.linear.polynomial.predictor import Predictor
-from sysid_nn.linear.realization import Realization
-from sysid_nn.linear.statespace.innovations import Innovations, table_of
+from sysid_nn.linear.realization import Realization, table_of
+from sysid_nn.linear.statespace.innovations import Innovations
 
 RNG = np.random.default_rng(0)
 # Longer than a block of rows, so that the hand-over between blocks is checked.

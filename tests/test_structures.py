@@ -11,7 +11,7 @@ from scipy.stats import trim_mean
 import sysid_nn as sn
 from sysid_nn.fit.shooting import shoot
 from sysid_nn.fit.task import Trainee, prior_of
-from sysid_nn.nonlinear.estimation import resting_runs, scaled_segments
+from sysid_nn.nonlinear.estimation import scaled_segments
 from sysid_nn.optimize.minimize import minimize
 
 B, F = [0, 0.3, 0.2], [1, -1.3, 0.6]
@@ -139,7 +139,7 @@ def test_shooting_finds_a_frequency_that_a_long_free_run_cannot():
     detuned = exact.graph.parameters.copy()
     detuned[0] = -ringing(0.36)[1]
     graph = exact.graph.with_parameters(detuned)
-    start = Trainee(graph, resting_runs(graph, scaled_segments(exact.signature, data)))
+    start = Trainee.on(graph, scaled_segments(exact.signature, data))
     assert minimize(start.problem, start.x, max_iterations=50).cost > 100
     found = shoot(start, prior_of(graph, [None]), 1e-9, 50).graph
     assert_allclose(found.parameters[:2], np.negative(ringing(0.3)[1:]), atol=1e-6)

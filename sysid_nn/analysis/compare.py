@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 import numpy as np
 import pandas as pd
 
-from sysid_nn.base.arrays import Array, Mask
+from sysid_nn.base.arrays import Array, Mask, delayed
 from sysid_nn.base.formatting import by_name
 from sysid_nn.core.model import Model
 from sysid_nn.data.channels import Channels
-from sysid_nn.data.experiments import Records, as_records, matched, unbroken
+from sysid_nn.data.experiments import Records, aligned, as_records, unbroken
 from sysid_nn.data.faults import harmful_spikes
 from sysid_nn.data.record import Data
 from sysid_nn.errors import DataError, SettingError, plain_options, whole_number
@@ -122,7 +122,7 @@ def compare(
         raise SettingError("Give several models as one list: compare(data, [first, second]).")
     if horizon is not None:
         whole_number("horizon", horizon, 1)
-    pairs = [matched(record, first.input_channels, first.output_channels, 0) for record in records]
+    pairs = aligned(records, any_dt=True)
     scored = np.concatenate([_scored_rows(u, warmup) for u, _ in pairs])
     measured = np.concatenate([y for _, y in pairs])
     if np.isnan(measured[scored]).all():
@@ -145,7 +145,7 @@ def compare(
 
     baseline = None
     if horizon is not None:
-        repeated = np.concatenate([_repeated(y, horizon) for _, y in pairs])[scored]
+        repeated = np.concatenate([delayed(y, horizon) for _, y in pairs])[scored]
         fits = fit_percent(np.where(np.isnan(repeated), np.nan, target), repeated)
         baseline = pd.Series(fits[kept], channels.names)
     steps = np.repeat([record.dt for record in records], list(map(len, records)))
@@ -213,12 +213,6 @@ def _scored_rows(u: Array, warmup: int | None) -> Mask:
     for rows in unbroken(u):
         scored[rows][0 if warmup is None else whole_number("warmup", warmup) :] = True
     return scored
-
-
-def _repeated(y: Array, horizon: int) -> Array:
-    repeated = np.full(y.shape, np.nan)
-    repeated[horizon:] = y[:-horizon]
-    return repeated
 
 
 def _subset(channels: Channels, kept: Mask) -> Channels:

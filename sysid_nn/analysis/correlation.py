@@ -4,13 +4,13 @@ import numpy as np
 
 from sysid_nn.analysis.views import TimeResponse
 from sysid_nn.base.arrays import Indices
-from sysid_nn.base.threads import single_threaded_blas
+from sysid_nn.base.threads import public
 from sysid_nn.data.excitation import check_consecutive, check_informative, excitation_order
 from sysid_nn.data.experiments import (
     Records,
     Segment,
+    aligned,
     as_records,
-    matched,
     unbroken,
     with_inputs,
 )
@@ -33,15 +33,13 @@ def pexcit(data: Records, *, most: int = 50) -> Indices:
     first, most = as_records(data)[0], whole_number("most", most, 1)
     if not first.inputs:
         raise DataError("pexcit needs an input, but the data has none. Give it a u.")
-    channels = first.input_channels, first.output_channels
     within_limit(most, MOST_UNKNOWNS, "lags", "Lower most")
-    inputs = end_to_end([matched(record, *channels, first.dt)[0] for record in as_records(data)], 1)
+    inputs = end_to_end([u for u, _ in aligned(as_records(data))], 1)
     parts = ([u[rows] for rows in unbroken(u)] for u in inputs.T[..., None])
     return np.array([excitation_order(own, most)[0] for own in parts])
 
 
-@single_threaded_blas()
-@plain_options
+@public
 def cra(data: Records, *, lags: int = 20, prewhiten: int = 10) -> TimeResponse:
     """Estimate the impulse response g to `lags` from `R_yu(k) = sum g(m) R_u(k - m)`.
 

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sysid_nn.base.arrays import Array, Indices, bridged
-from sysid_nn.base.threads import single_threaded_blas
+from sysid_nn.base.threads import public
 from sysid_nn.data.excerpts import liveliest
 from sysid_nn.data.excitation import check_consecutive
-from sysid_nn.data.experiments import Records, Segment, as_records, with_inputs
+from sysid_nn.data.experiments import Records, Segment, as_records, of_output, unitless, with_inputs
 from sysid_nn.data.feedback import controlled_inputs
 from sysid_nn.data.lagged import (
     autoregression,
@@ -23,10 +23,10 @@ from sysid_nn.data.lagged import (
     lagged_products,
     moments,
     unexplained_by,
+    weighted_lags,
 )
-from sysid_nn.data.record import Data
-from sysid_nn.errors import DataError, SettingError, plain_options, whole_number
-from sysid_nn.linear.polynomial.estimators import bj, oe
+from sysid_nn.errors import DataError, SettingError, whole_number
+from sysid_nn.linear.polynomial.estimators import fit_oe
 
 # In units of the output's variance: sums of products cannot tell smaller losses apart.
 _FLOOR = 2e-11
@@ -39,8 +39,7 @@ _REFINED_SAMPLES = 8000
 _DISTINCT = 1e-3
 
 
-@single_threaded_blas()
-@plain_options
+@public
 def delayest(data: Records, *, max_delay: int | None = None, per_output: bool = False) -> Indices:
     """Return each input's `nk`: the first lag of the ARX or small OE model that BIC prefers.
 
@@ -63,7 +62,7 @@ def delayest(data: Records, *, max_delay: int | None = None, per_output: bool = 
         raise SettingError(
             f"max_delay is {most}, but the limit for this data is {limit}. Lower it."
         )
-    alone = [[Segment(u, y[:, [i]]) for u, y in segments] for i in range(len(signature.outputs))]
+    alone = [of_output(segments, i) for i in range(len(signature.outputs))]
     delays = np.array([_delays(one, np.zeros(len(signature.inputs), int), most) for one in alone])
     # A controller also ties u(t) to y(t), and that is no path through the plant.
     if most and (delays == 0).any() and (controlled := controlled_inputs(segments)).any():
@@ -93,13 +92,8 @@ class _Arx(NamedTuple):
     def errors(self, u: Array, y: Array) -> Array:
         """Return the one-step errors of a segment; NaN where a regressor is unknown."""
         lags = [np.arange(1, self.na + 1), *self.lags]
-        gains = np.split(self.gains, np.cumsum([len(own) for own in lags])[:-1])
-        errors = y[:, 0].copy()
-        for signal, own, weights in zip((y[:, 0], *u.T), lags, gains, strict=True):
-            if len(own):
-                late = np.append(np.full(own[0], np.nan), signal)[: len(signal)]
-                errors -= convolved(late, weights)
-        return errors
+        taps = np.repeat(np.arange(len(lags)), list(map(len, lags))), np.concatenate(lags)
+        return y[:, 0] - weighted_lags(np.hstack([y, u]), *taps, self.gains)
 
 
 def _delays(segments: Sequence[Segment], least: Indices, most: int) -> Indices:
@@ -119,8 +113,8 @@ def _delays(segments: Sequence[Segment], least: Indices, most: int) -> Indices:
     # Noise on the output shows as a high order.
     is_noisy, acting = found.na + max(map(len, found.lags)) >= 5, delays <= most
     if (is_noisy or found.blurred) and (delays > least)[acting].any():
-        records = [Data(u=u[:, acting], y=y) for u, y in liveliest(segments, _REFINED_SAMPLES)]
-        delays[acting] = _refined(records, delays[acting], least[acting], found)
+        part = [Segment(u[:, acting], y) for u, y in liveliest(segments, _REFINED_SAMPLES)]
+        delays[acting] = _refined(part, delays[acting], least[acting], found)
     return delays
 
 
@@ -204,22 +198,21 @@ def _overlooked(
     return far
 
 
-def _refined(records: list[Data], delays: Indices, least: Indices, arx: _Arx) -> Indices:
+def _refined(part: list[Segment], delays: Indices, least: Indices, arx: _Arx) -> Indices:
     """Shorten the delays while small models gain by it, if those can be trusted over ARX.
 
     Noise on the output hides the first, small coefficients from ARX, which then answers late; OE
     models that match its errors know better. On a smooth input ARX's many coefficients imitate any
     delay, so small models decide even if they leave more, with that left to a model of the noise.
     """
-    count = sum(map(len, records))
+    count = sum(len(y) for _, y in part)
     # Those may leave so much that feedback would pass for a direct term.
     least = np.maximum(least, np.minimum(delays, 1)) if arx.blurred else least
 
     @cache
     def misfit(nb: int, nf: int, *nk: int) -> float:
         with suppress(DataError):
-            estimate = partial(bj, nc=2, nd=2) if arx.blurred else oe
-            fit: Any = estimate(records, nb=nb, nf=nf, nk=nk, max_iterations=15).training
+            fit: Any = fit_oe(unitless(part), nb, nf, nk, True, 15, 2 * arx.blurred).training
             price = fit.parameters * np.log(count) / count
             return float(np.log(fit.rmse[0] ** 2 / arx.variance + 1e-3) + price)
         return np.inf

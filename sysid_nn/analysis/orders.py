@@ -11,12 +11,12 @@ import numpy as np
 
 from sysid_nn.analysis.delays import delayest
 from sysid_nn.base.statistics import information
-from sysid_nn.base.threads import single_threaded_blas
+from sysid_nn.base.threads import public
 from sysid_nn.data.excitation import check_consecutive
 from sysid_nn.data.experiments import Experiments, Records
 from sysid_nn.data.lagged import moments
 from sysid_nn.data.regressors import order_matrix
-from sysid_nn.errors import DataError, SettingError, one_of, plain_options, whole_number
+from sysid_nn.errors import DataError, SettingError, one_of, whole_number
 from sysid_nn.linear.polynomial.arx import arx
 from sysid_nn.linear.polynomial.model import PolynomialModel
 
@@ -65,8 +65,7 @@ class OrderSearch:
         return f"The best of {len(self.table)} ARX structures, by {self.criterion}"
 
 
-@single_threaded_blas()
-@plain_options
+@public
 def order_search(
     data: Records,
     na: int | Iterable[int] = range(1, 11),

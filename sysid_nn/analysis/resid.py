@@ -11,12 +11,12 @@ from sysid_nn.analysis.criteria import trained_errors, trained_horizon
 from sysid_nn.analysis.error_tests import EXACT, Dependence, ErrorTests, curves_of
 from sysid_nn.base.arrays import Array, complete_rows
 from sysid_nn.base.statistics import chance_of_squares, deviations, risk_of
-from sysid_nn.base.threads import single_threaded_blas
+from sysid_nn.base.threads import public
 from sysid_nn.core.model import Model
 from sysid_nn.data.experiments import Records, as_records
 from sysid_nn.data.lagged import end_to_end
 from sysid_nn.data.record import Data
-from sysid_nn.errors import DataError, SettingError, plain_options, whole_number
+from sysid_nn.errors import DataError, SettingError, whole_number
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -91,8 +91,7 @@ class ResidualTests:
         return lines + self.tests.to_html(index=False, float_format="{:.2g}".format)
 
 
-@single_threaded_blas()
-@plain_options
+@public
 def resid(
     data: Records, model: Model, *, lags: int = 25, confidence: float = 0.99
 ) -> ResidualTests:

@@ -16,7 +16,7 @@ from sysid_nn.analysis.transfer import standard_deviation, variations
 from sysid_nn.analysis.views import FrequencyResponse, Overlay, TimeResponse, unwrapped
 from sysid_nn.base.arrays import Array, as_columns
 from sysid_nn.base.formatting import by_name
-from sysid_nn.base.threads import single_threaded_blas
+from sysid_nn.base.threads import public
 from sysid_nn.core.model import Model
 from sysid_nn.errors import SettingError, positive_number
 from sysid_nn.linear.model import LinearModel, plant_of
@@ -82,7 +82,7 @@ def bode(
 def bode(models: Several, *, frequency: Any = ..., at: Any = ...) -> Overlay[FrequencyResponse]: ...
 
 
-@single_threaded_blas()
+@public
 @np.errstate(all="ignore")
 def bode(models: Any, *, frequency: Any = None, at: Any = None) -> Any:
     """Return `G(exp(i w dt))`, or `G(i w)`, at each `frequency` w in radians per unit of time.
@@ -116,7 +116,7 @@ def pzmap(models: Model, *, at: Any = ...) -> PoleZeroMap: ...
 def pzmap(models: Several, *, at: Any = ...) -> Overlay[PoleZeroMap]: ...
 
 
-@single_threaded_blas()
+@public
 @np.errstate(all="ignore")
 def pzmap(models: Any, *, at: Any = None) -> Any:
     """Return the poles and zeros from each input to each output.
@@ -152,7 +152,7 @@ def checked_frequencies(frequency: Any) -> Array:
     return given
 
 
-@single_threaded_blas()
+@public
 @np.errstate(all="ignore")
 def _in_time(models: Any, duration: float | None, at: Any, stepped: bool) -> Any:
     named, results = _linear(models, at), {}

@@ -12,6 +12,7 @@ from sysid_nn.analysis.views import View
 from sysid_nn.base.arrays import Array, Indices
 from sysid_nn.base.statistics import risk_of
 from sysid_nn.linear.model import LinearModel, plant_of
+from sysid_nn.linear.realization import table_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -77,8 +78,7 @@ def poles_and_zeros(model: LinearModel) -> dict[str, Any]:
 
 
 def _system_matrix(model: LinearModel) -> Array:
-    plant = plant_of(model)[0]
-    return np.block([[plant.A, plant.B], [plant.C, plant.D]])
+    return table_of(plant_of(model)[0])
 
 
 def _on_path(a: Array, b: Array, c: Array) -> Indices:

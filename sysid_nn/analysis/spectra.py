@@ -10,9 +10,9 @@ from sysid_nn.analysis.responses import checked_frequencies
 from sysid_nn.analysis.views import FrequencyResponse, unwrapped
 from sysid_nn.base.arrays import Array, bridged
 from sysid_nn.base.statistics import deviations
-from sysid_nn.base.threads import single_threaded_blas
+from sysid_nn.base.threads import public
 from sysid_nn.data.experiments import Experiments, Records, Signature, as_records
-from sysid_nn.errors import DataError, SettingError, plain_options, whole_number
+from sysid_nn.errors import DataError, SettingError, whole_number
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -69,9 +69,8 @@ class Spectrum(FrequencyResponse):
         return f"<p>{self.title}</p>{self.table().to_html(float_format='{:.4g}'.format)}"
 
 
-@single_threaded_blas()
+@public
 @np.errstate(all="ignore")
-@plain_options
 def spa(data: Records, *, window: int | None = None, frequency: Any = None) -> Spectrum:
     """Estimate `G = Phi_yu Phi_u^-1` from covariances under a Hann window of `window` lags.
 
@@ -99,9 +98,8 @@ def spa(data: Records, *, window: int | None = None, frequency: Any = None) -> S
     return _spectrum(f"spa, window {width}", signature, angles, found, smooth=True)
 
 
-@single_threaded_blas()
+@public
 @np.errstate(all="ignore")
-@plain_options
 def etfe(data: Records, *, smoothing: int | None = None, period: int | None = None) -> Spectrum:
     """Estimate `G = Y(w) / U(w)`, the ratio of the Fourier transforms.
 

@@ -94,6 +94,17 @@ def bridged(table: Array) -> Array:
     return filled
 
 
+def delayed(signal: Array, lag: int, before: Any = np.nan) -> Array:
+    """Return a signal `lag` samples later, with the value `before` until it begins.
+
+    >>> delayed(np.array([1.0, 2.0, 3.0]), 1)
+    array([nan,  1.,  2.])
+    """
+    late = np.empty_like(signal)
+    late[:lag], late[lag:] = before, signal[: max(len(signal) - lag, 0)]
+    return late
+
+
 def triangle(matrix: Array) -> Array:
     """Return the upper triangular R of a QR factorisation, so that `R'R = matrix'matrix`."""
     return np.asarray(np.linalg.qr(matrix, mode="r"))

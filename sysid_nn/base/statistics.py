@@ -41,6 +41,18 @@ def chance_of_squares(total: float, weights: Array) -> float:
     return float(chdtrc(freedom, max(freedom + (total / largest - first) * second / third, 0.0)))
 
 
+def significant(evidence: float, freedom: int = 1, risk: float = 1e-5) -> bool:
+    """Return whether `freedom` more unknowns gained more than chance would, at this `risk`.
+
+    `evidence` is twice the logarithm of a likelihood ratio, such as `Score.gain_over` gives. The
+    usual risk is low because each model that is tested is already the best of many.
+
+    >>> significant(19), significant(20), significant(20, freedom=2)
+    (False, True, False)
+    """
+    return chance_of_squares(evidence, np.ones(max(freedom, 1))) < risk
+
+
 def information(log_loss: float, samples: int, parameters: int, outputs: int) -> dict[str, float]:
     """Return the criteria for `log_loss = ln det(E'E / N)`; lower is better in each.
 

@@ -15,6 +15,8 @@ from typing import Any, TypeVar
 import scipy.linalg  # noqa: F401  (loads SciPy's own BLAS before the controller looks for it)
 from threadpoolctl import ThreadpoolController
 
+from sysid_nn.errors import Arguments, Result, plain_options
+
 Item = TypeVar("Item")
 _controller = cache(ThreadpoolController)
 _this_thread = threading.local()
@@ -79,3 +81,8 @@ def made_ahead(items: Iterator[Item]) -> Iterator[Item]:
         while (item := coming.result()) is not None:
             coming = worker.submit(following)
             yield item
+
+
+def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Decorate a call that users make: it is given `plain` options, and one BLAS thread."""
+    return single_threaded_blas()(plain_options(function))

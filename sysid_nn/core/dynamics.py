@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from sysid_nn.base.arrays import Array, triangle
+from sysid_nn.data.experiments import Segment
 from sysid_nn.optimize.minimize import minimize
 from sysid_nn.optimize.problem import Point, Triangular
 
@@ -54,6 +55,13 @@ class Run(NamedTuple):
     u: Array
     y: Array
     state: Array
+
+
+class Structure(Dynamics, Protocol):
+    """Dynamics that can be fitted to data."""
+
+    def run_on(self, segment: Segment) -> Run:
+        """Return the signals that drive it on a segment, its targets, and a guess of its state."""
 
 
 class System(NamedTuple):

@@ -15,8 +15,9 @@ import numpy as np
 from sysid_nn.base.arrays import Array, Indices, row_blocks
 from sysid_nn.base.compiled import Compiled
 from sysid_nn.base.immutable import Immutable, stored_as
-from sysid_nn.core.dynamics import Trace
+from sysid_nn.core.dynamics import Run, Trace
 from sysid_nn.core.loops import Routine, advance, differentiate, no_net
+from sysid_nn.data.experiments import Segment
 
 
 class Nonlinearity(Protocol):
@@ -179,6 +180,29 @@ class Graph(Immutable, stored_type="graph"):
         """Run from `state` through the inputs `u`."""
         table = self.signals(parameters, state, u)
         return Trace(table[self.depth :, self.observed], partial(self._jacobian, parameters, table))
+
+    def run_on(self, segment: Segment) -> Run:
+        """Return a segment's run, with the state guessed to be zero."""
+        return Run(*segment, np.zeros(len(self.state_lags)))
+
+    def radius(self, parameters: Array, state: Array | None = None) -> float:
+        """Return the largest pole's magnitude, linearised at a state or else at zero."""
+        state = np.zeros(len(self.state_lags)) if state is None else state
+        slopes = self.one_step(parameters, state, np.zeros(self.n_inputs))[1]
+        n = self.n_free_states
+        transition = self.states_before(slopes, self.depth + 1)[:n, :n]
+        if not np.isfinite(transition).all():
+            return np.inf
+        return float(np.abs(np.linalg.eigvals(transition)).max(initial=0.0))
+
+    def one_step(self, parameters: Array, state: Array, u: Array) -> tuple[Array, Array]:
+        """Return the table up to the next sample, and its slopes in the state, then in `u`."""
+        table, n_states = self.signals(parameters, state, u[None]), len(state)
+        slopes = np.zeros((*table.shape, n_states + len(u)))
+        slopes[self.depth - self.state_lags, self.state_channels, np.arange(n_states)] = 1.0
+        slopes[-1, self.n_computed :, n_states:] = np.eye(len(u))
+        self.slopes(parameters, table, slopes, False)
+        return table, slopes
 
     def step(self, state: Any, u: Any) -> tuple[Any, Any]:
         """Return the next state and this sample's outputs, for numbers or for symbols."""

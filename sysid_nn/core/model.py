@@ -9,7 +9,7 @@ import numpy as np
 
 from sysid_nn.base.arrays import Array, as_columns
 from sysid_nn.base.immutable import Immutable, stored_as
-from sysid_nn.base.threads import single_threaded_blas
+from sysid_nn.base.threads import public
 from sysid_nn.core.dynamics import System, fit_state
 from sysid_nn.core.operating_point import inputs_for, levels_of
 from sysid_nn.core.training import Training
@@ -20,7 +20,6 @@ from sysid_nn.errors import (
     DivergenceWarning,
     ExtrapolationWarning,
     SettingError,
-    plain_options,
     whole_number,
 )
 
@@ -162,9 +161,8 @@ class Model(Immutable, kw_only=True):
             u = inputs_for(wanted, given, signature, lambda at: self._linearize(at).y0)
         return self._linearize(self._inputs_at(u))
 
-    @single_threaded_blas()
+    @public
     @np.errstate(all="ignore")
-    @plain_options
     def respond(
         self, record: Data, horizon: int | None, warmup: int | None, initial: Any = None
     ) -> Response:

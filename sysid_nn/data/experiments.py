@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from sysid_nn.base.arrays import Array, complete_rows, stretches
+from sysid_nn.base.arrays import Array, Indices, complete_rows, stretches
 from sysid_nn.base.immutable import Immutable
 from sysid_nn.data.channels import Channels
 from sysid_nn.data.faults import copied_columns, copy_sentence
@@ -97,6 +97,11 @@ class Signature(Immutable, stored_type="signals"):
         u_scale, y_scale = Scale(u, self.u_scale.spread), Scale(y, self.y_scale.spread)
         return replace(self, u_scale=u_scale, y_scale=y_scale)
 
+    def scale_of(self, channels: Indices | list[int], n_hidden: int = 0) -> Scale:
+        """Return the scale of some channels: unscaled hidden ones, the outputs, then the inputs."""
+        scales = (Scale.identity(n_hidden), self.y_scale, self.u_scale)
+        return Scale(*np.hstack([[scale.centre, scale.spread] for scale in scales])[:, channels])
+
     def scaled(self, record: Data) -> tuple[Array, Array]:
         """Return a record's u and y, matched to these channels and scaled; no outputs gives NaN."""
         u, y = matched(record, self.inputs, self.outputs, self.dt, self.time_unit)
@@ -108,6 +113,11 @@ class Segment(NamedTuple):
 
     u: Array
     y: Array
+
+
+def of_output(segments: Sequence[Segment], output: int) -> list[Segment]:
+    """Return the segments with one output alone."""
+    return [Segment(u, y[:, [output]]) for u, y in segments]
 
 
 class Experiments(NamedTuple):
@@ -124,8 +134,7 @@ class Experiments(NamedTuple):
         if not all(record.outputs for record in records):
             raise DataError("The data has no output, so there is nothing to fit. Give it a y.")
         channels, time_unit = (first.input_channels, first.output_channels), first.time_unit
-        pairs = [matched(record, *channels, first.dt, time_unit) for record in records]
-        segments = [Segment(u[rows], y[rows]) for u, y in pairs for rows in unbroken(u)]
+        segments = [Segment(u[rows], y[rows]) for u, y in aligned(records) for rows in unbroken(u)]
         segments = [segment for segment in segments if not np.isnan(segment.y).all()]
         if not segments:
             raise DataError("No sample has both its inputs and an output. Use another record.")
@@ -151,6 +160,16 @@ class Experiments(NamedTuple):
     def n_outputs(self) -> int:
         """The number of outputs."""
         return len(self.signature.outputs)
+
+
+def unitless(segments: list[Segment], like: Signature | None = None) -> Experiments:
+    """Return scaled segments as data in its own right, so that a fit gives a model between them."""
+    nu, ny = (table.shape[1] for table in segments[0])
+    inputs = like.inputs if like else Channels.of(None, nu, "u", {})
+    outputs = like.outputs if like else Channels.of(None, ny, "y", {})
+    return Experiments(
+        Signature(inputs, outputs, 1.0, Scale.identity(nu), Scale.identity(ny)), segments
+    )
 
 
 def as_records(data: Records) -> list[Data]:
@@ -182,6 +201,13 @@ def matched(
     if not record.outputs:
         return u, np.full((len(u), len(outputs)), np.nan)
     return u, record.y.take(outputs.positions_in(record.output_channels, "output"), axis=1)
+
+
+def aligned(records: Sequence[Data], any_dt: bool = False) -> list[tuple[Array, Array]]:
+    """Return each record's u and y in the order of the first one's channels."""
+    first = records[0]
+    clock = (0.0, "") if any_dt else (first.dt, first.time_unit)
+    return [matched(r, first.input_channels, first.output_channels, *clock) for r in records]
 
 
 def unbroken(u: Array) -> list[slice]:

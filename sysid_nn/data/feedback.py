@@ -10,14 +10,14 @@ import numpy as np
 from scipy.special import fdtrc
 
 from sysid_nn.base.arrays import Array, Indices, Mask
-from sysid_nn.base.statistics import risk_of
-from sysid_nn.base.threads import single_threaded_blas
+from sysid_nn.base.statistics import risk_of, significant
+from sysid_nn.base.threads import public
 from sysid_nn.data.excerpts import liveliest
 from sysid_nn.data.excitation import check_consecutive
 from sysid_nn.data.experiments import Records, Segment, with_inputs
 from sysid_nn.data.lagged import convolved, moments, unexplained_by
 from sysid_nn.data.regressors import Taps
-from sysid_nn.errors import MOST_UNKNOWNS, DataError, plain_options, whole_number, within_limit
+from sysid_nn.errors import MOST_UNKNOWNS, DataError, whole_number, within_limit
 
 # A nonlinear plant leaves traces of its input in the disturbances, which explain a small share.
 _LEAST_SHARE = 0.05
@@ -25,8 +25,8 @@ _LEAST_SHARE = 0.05
 _LAW_LAGS, _PID_LAGS, _LAW_SAMPLES = 5, 2, 2000
 # The mean size of errors over their RMS: 0.8 for Gaussian noise, and far less if most are zero.
 _SPARSE = 0.45
-# Logarithms of a likelihood ratio: for each sample, and in all.
-_LEAST_GAIN, _SIGNIFICANT = 0.05, 15.0
+# The logarithm of a likelihood ratio, for each sample.
+_LEAST_GAIN = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,8 +62,7 @@ class FeedbackTest:
         )
 
 
-@single_threaded_blas()
-@plain_options
+@public
 def feedback_test(data: Records, *, lags: int = 10, confidence: float = 0.99) -> FeedbackTest:
     """Test whether the inputs react to the outputs; the result is true if they do.
 
@@ -81,7 +80,7 @@ def feedback_test(data: Records, *, lags: int = 10, confidence: float = 0.99) ->
     signature, segments = with_inputs(data, "A test for feedback")
     width = 3 * len(signature.inputs) + len(signature.outputs)
     within_limit(whole_number("lags", lags, 1) * width, MOST_UNKNOWNS, "regressors", "Lower lags")
-    later, at_once = _later(segments, lags), counters_at_once(segments)
+    later, at_once = _later(segments, lags), _counters_at_once(segments)
     names = np.array(signature.inputs.names, dtype=object)
     return FeedbackTest(
         inputs=names[later.shows(risk / len(names)) | at_once].tolist(),
@@ -102,7 +101,7 @@ def controlled_inputs(segments: Sequence[Segment], least_surprise: float = 0.0) 
     if not nu or max(len(u) for u, _ in segments) <= 20 * (nu + ny):
         return np.zeros(nu, dtype=bool)
     later = _later([Segment(u, _held(y)) for u, y in segments], _LAW_LAGS)
-    return (later.shows(1e-3) & (later.surprise > least_surprise)) | counters_at_once(segments)
+    return (later.shows(1e-3) & (later.surprise > least_surprise)) | _counters_at_once(segments)
 
 
 def _held(y: Array) -> Array:
@@ -163,7 +162,7 @@ def _disturbances(
     return [Segment(u, errors(np.hstack([y, u]))) for u, y in segments]
 
 
-def counters_at_once(segments: Sequence[Segment]) -> Mask:
+def _counters_at_once(segments: Sequence[Segment]) -> Mask:
     """Return which inputs counter an output within the same sample.
 
     Correlations cannot tell that from a direct term of the plant. But a controller follows its law
@@ -179,7 +178,6 @@ def counters_at_once(segments: Sequence[Segment]) -> Mask:
         return found
     past = np.column_stack([rows[:, width:], np.ones(len(rows))])
     alone = [_least_absolute(column, past) for column in rows[:, :width].T]
-    needed = max(_LEAST_GAIN, _SIGNIFICANT / len(rows))
     for j in range(nu):
         u, of_u = rows[:, ny + j], alone[ny + j]
         i = int(np.argmax([abs(of_y.signs @ of_u.signs) for of_y in alone[:ny]]))
@@ -187,7 +185,8 @@ def counters_at_once(segments: Sequence[Segment]) -> Mask:
         plant_gain = alone[i].gains[ny + j : -1 : width].sum()
         if law.gains[0] * plant_gain < 0 and law.size < _SPARSE * law.errors.std():
             direct = _least_absolute(rows[:, i], np.column_stack([u, past]))
-            found[j] = np.log(of_u.size * direct.size / (alone[i].size * law.size)) > needed
+            gain = np.log(of_u.size * direct.size / (alone[i].size * law.size))
+            found[j] = gain > _LEAST_GAIN and significant(2 * len(rows) * gain)
     return found
 
 

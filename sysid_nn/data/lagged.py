@@ -7,14 +7,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft
 from scipy.linalg import cho_solve, lapack, solve_toeplitz, solve_triangular
 
-from sysid_nn.base.arrays import Array, Indices, Mask, bridged, row_blocks, stretches
-from sysid_nn.base.filtering import filtered
+from sysid_nn.base.arrays import Array, Indices, Mask, bridged, delayed, row_blocks, stretches
+from sysid_nn.base.statistics import significant
 from sysid_nn.data.experiments import Segment
 
 # Noise-free data makes the products singular; this is a little above their rounding.
 _LAGGED_RIDGE = 1e-13
-# In units of chi-squared, beyond what chance gives.
-_SIGNIFICANT = 25.0
 _LONG_ARX = 30
 _MOST_LAGS = 64
 # What correlations cost, in multiplications of a matrix product: for each sample, and once.
@@ -228,14 +226,7 @@ class Lagged:
         """Return whether `extra` explains significantly more of the targets than `known` does."""
         misfit = self.unexplained(targets, np.concatenate([known, extra])).sum(axis=1)
         freedom = self.count - len(known) - len(extra)
-        chance = 2 * len(targets) * len(extra)
-        return bool(freedom * (misfit[len(known)] - misfit[-1]) > chance + _SIGNIFICANT)
-
-    def shows_feedback(self, depth: int) -> bool:
-        """Return whether the latest outputs help to predict the inputs."""
-        own_past = np.concatenate([self.inputs(lag) for lag in range(1, depth + 1)])
-        latest = np.concatenate([self.outputs(lag) for lag in range(1, min(depth, 3) + 1)])
-        return self.nu > 0 and self.helps(self.inputs(0), own_past, latest)
+        return significant(freedom * (misfit[len(known)] - misfit[-1]), len(targets) * len(extra))
 
 
 def long_arx(segments: Sequence[Segment], output: int) -> tuple[Array, list[Array]]:
@@ -246,13 +237,12 @@ def long_arx(segments: Sequence[Segment], output: int) -> tuple[Array, list[Arra
     lagged = Lagged(segments, depth, True)
     regressors = np.concatenate([lagged.at(1, depth), lagged.constant])
     gains = lagged.regress(lagged.pick(np.array([output])), lagged.pick(regressors))[0]
-    polynomials = np.vstack([np.eye(lagged.width)[output], -gains[:-1].reshape(depth, -1)]).T
-    errors = []
-    for u, y in segments:
-        signals = np.hstack([bridged(y), u]).T
-        parts = [filtered(s, np.ones(1), p) for s, p in zip(signals, polynomials, strict=True)]
-        errors.append((np.sum(parts, axis=0) - gains[-1]) * (np.arange(len(y)) >= depth))
-    return polynomials[output], errors
+    lags, channels = np.divmod(regressors[:-1], lagged.width)
+    tables = (np.hstack([bridged(y), u]) for u, y in segments)
+    errors = (
+        t[:, output] - weighted_lags(t, channels, lags, gains[:-1]) - gains[-1] for t in tables
+    )
+    return np.append(1.0, -gains[:-1][channels == output]), list(map(np.nan_to_num, errors))
 
 
 def affordable_depth(segments: Sequence[Segment], most: int, rows_each: int, span: int = 1) -> int:
@@ -278,6 +268,17 @@ def root(products: Array) -> Array:
 def convolved(signal: Array, taps: Array) -> Array:
     """Return a signal through a FIR filter; NaN where the filter reaches before the start."""
     return np.convolve(np.append(np.full(len(taps) - 1, np.nan), signal), taps, "valid")
+
+
+def weighted_lags(table: Array, channels: Indices, lags: Indices, gains: Array) -> Array:
+    """Return `sum gains[k] table[t - lags[k], channels[k]]`; NaN before all lags are known."""
+    total = np.zeros(len(table))
+    for channel in np.unique(channels):
+        first = lags[own := channels == channel].min()
+        taps = np.zeros(lags[own].max() + 1)
+        taps[lags[own]] = gains[own]
+        total += convolved(delayed(table[:, channel], first), taps[first:])
+    return total
 
 
 def whitener(errors: Array) -> Array:

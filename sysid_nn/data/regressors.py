@@ -8,7 +8,7 @@ import numpy as np
 from sysid_nn.base import formatting
 from sysid_nn.base.arrays import Array, Indices, Mask, as_columns, complete_rows
 from sysid_nn.data.channels import Channels, quoted
-from sysid_nn.data.experiments import Records, Segment, as_records, matched, unbroken
+from sysid_nn.data.experiments import Records, Segment, aligned, as_records, unbroken
 from sysid_nn.errors import MOST_VALUES, DataError, SettingError, whole_number, within_limit
 
 if TYPE_CHECKING:
@@ -177,8 +177,7 @@ class Regressors:
         size = len(taps.lags) * sum(map(len, records))
         within_limit(size, 10 * MOST_VALUES, "values", "Lower the orders, or take fewer rows")
         frames, segments = [], []
-        for record, given in zip(records, simulated, strict=True):
-            u, measured = matched(record, first.input_channels, first.output_channels, first.dt)
+        for (u, measured), given in zip(aligned(records), simulated, strict=True):
             y = measured if given is None else as_columns(given, "outputs")
             if y.shape != measured.shape:
                 raise DataError(f"outputs has shape {y.shape}; give the data's, {measured.shape}.")

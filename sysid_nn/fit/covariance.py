@@ -5,13 +5,14 @@ outputs. S comes from an autoregression of each output's errors.
 """
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
 from sysid_nn.base.arrays import Array
 from sysid_nn.base.filtering import filtered
 from sysid_nn.data.lagged import whitener
-from sysid_nn.fit.error import OutputError
+from sysid_nn.fit.error import Fit, OutputError
 
 # Correlation between one chunk of the Jacobian and the next is neglected, so chunks are long.
 _CHUNK_NUMBERS = 2_000_000
@@ -26,9 +27,10 @@ def inverse(information: Array) -> Array:
 
 
 @np.errstate(all="ignore")
-def covariance_at(problem: OutputError, x: Array, directions: Array | None = None) -> Array:
+def covariance_at(fit: Fit[Any], directions: Array | None = None) -> Array:
     """Return the parameters' covariance at a minimum; they can move only along `directions`."""
-    normal, size = problem(x).quadratic(), len(problem.parameters(x))
+    problem, x = fit.problem, fit.solution.x
+    normal, size = problem(x).quadratic(), len(fit.parameters)
     if not np.isfinite(normal.diagonal).all():
         return np.full((size, size), np.nan)
     information = normal.marginal()
@@ -62,7 +64,7 @@ def covariance_at(problem: OutputError, x: Array, directions: Array | None = Non
     return bread @ meat @ bread
 
 
-def _slopes(problem: OutputError, x: Array, following: Array) -> Iterator[Array]:
+def _slopes(problem: OutputError[Any], x: Array, following: Array) -> Iterator[Array]:
     """Yield chunks (ny, parameters, samples) of J, with each run's initial state following."""
     n_states, size = following.shape[1:]
     for run, trace, follows in zip(problem.runs, problem.traces(x), following, strict=True):

@@ -40,7 +40,7 @@ class Descent:
     error is recorded in `curve`; with `patience`, training ends where that was least.
     """
 
-    problem: OutputError
+    problem: OutputError[Any]
     prior: Prior
     x: Array
     penalty: float

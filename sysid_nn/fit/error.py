@@ -1,17 +1,23 @@
 """The least-squares problem of every estimator: model output against targets, over runs."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 from scipy.linalg import lapack
 
 from sysid_nn.base.arrays import Array, Mask
 from sysid_nn.base.threads import made_ahead
-from sysid_nn.core.dynamics import Dynamics, Run, Trace
+from sysid_nn.core.dynamics import Run, Structure, Trace
+from sysid_nn.core.training import Training
+from sysid_nn.data.experiments import Segment
+from sysid_nn.fit.score import Score, held_out
+from sysid_nn.optimize.minimize import Solution
 from sysid_nn.optimize.problem import NormalEquations, Point
 
 # Numbers in a Jacobian from which a second core pays.
 _LARGE = 1_000_000
+Form = TypeVar("Form", bound=Structure)
 
 
 def normal_equations(
@@ -48,16 +54,34 @@ def _products(
     return gram, pull
 
 
-class OutputError:
+class OutputError(Generic[Form]):
     """Half the summed squared error of some runs, in the parameters and their initial states."""
 
-    def __init__(self, dynamics: Dynamics, runs: Sequence[Run]) -> None:
+    def __init__(self, dynamics: Form, runs: Sequence[Run]) -> None:
         self.dynamics, self.runs = dynamics, runs
         self._missing = [mask if (mask := np.isnan(run.y)).any() else None for run in runs]
         self._n_states = dynamics.n_free_states
         self.n_counted = sum(run.y.size for run in runs) - sum(
             int(mask.sum()) for mask in self._missing if mask is not None
         )
+
+    @classmethod
+    def on(cls, structure: Form, segments: Sequence[Segment]) -> "OutputError[Form]":
+        """Return the problem of fitting a structure to these segments."""
+        return cls(structure, [structure.run_on(segment) for segment in segments])
+
+    def split(self, fold: int, stretches: int | None) -> tuple[Self, Self]:
+        """Return problems, in the same unknowns, for the kept targets and for those `held_out`."""
+        masks = held_out([run.y for run in self.runs], fold, stretches)
+        pairs = list(zip(self.runs, masks, strict=True))
+        kept = [run._replace(y=np.where(mask, np.nan, run.y)) for run, mask in pairs]
+        aside = [run._replace(y=np.where(mask, run.y, np.nan)) for run, mask in pairs]
+        return type(self)(self.dynamics, kept), type(self)(self.dynamics, aside)
+
+    def rms(self, x: Array) -> float:
+        """Return the root mean square error; a very large number if the model diverges."""
+        value = np.sqrt(2 * self(x).cost / max(self.n_counted, 1))
+        return float(value) if np.isfinite(value) else 1e150
 
     def unknowns(self, parameters: Array) -> Array:
         """Return the parameters followed by each run's guessed state."""
@@ -133,3 +157,46 @@ class OutputError:
             return normal_equations(runs, len(self.parameters(x)), self._n_states)
 
         return Point(0.5 * sum(float(np.vdot(error, error)) for error in errors), quadratic)
+
+
+class Fit(NamedTuple, Generic[Form]):
+    """A problem, and where the optimiser ended on it."""
+
+    problem: OutputError[Form]
+    solution: Solution
+
+    @property
+    def structure(self) -> Form:
+        """What was fitted."""
+        return self.problem.dynamics
+
+    @property
+    def parameters(self) -> Array:
+        """The parameters that were found."""
+        return self.problem.parameters(self.solution.x)
+
+    @property
+    def mean_square(self) -> float:
+        """That of the errors."""
+        return 2 * self.solution.cost / max(self.problem.n_counted, 1)
+
+    @property
+    def score(self) -> Score:
+        """The errors on the targets that it was fitted to."""
+        errors = np.nan_to_num(self.problem.errors(self.solution.x), nan=np.inf, posinf=np.inf)
+        return Score(np.where(np.isnan(self.problem.targets), np.nan, errors))
+
+
+def training_of(fits: Sequence[Fit[Any]], spread: Array, focus: str, n_parameters: int) -> Training:
+    """Return the record of fits that share out the outputs among them."""
+    slowest = max((fit[1] for fit in fits), key=lambda s: (not s.converged, s.iterations))
+    return Training.scored(
+        np.hstack([problem.targets for problem, _ in fits]),
+        np.hstack([problem.errors(solution.x) for problem, solution in fits]),
+        spread,
+        method="Levenberg-Marquardt",
+        focus=focus,
+        stop=slowest.stop,
+        iterations=slowest.iterations,
+        parameters=n_parameters,
+    )

@@ -3,18 +3,17 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
-from inspect import signature
-from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
 from sysid_nn.base.arrays import Array, Mask
-from sysid_nn.base.threads import single_threaded_blas
+from sysid_nn.base.threads import public
 from sysid_nn.core.model import Model
 from sysid_nn.data.experiments import Records, as_records
 from sysid_nn.data.faults import from_running_median, output_spikes, usual_size
 from sysid_nn.data.record import Data
-from sysid_nn.errors import SettingError, one_of, plain_options
+from sysid_nn.errors import Arguments, SettingError, one_of
 
 Fitted = TypeVar("Fitted", bound=Model)
 _MOST_FITS = 5
@@ -25,7 +24,6 @@ _SUSPECT, _WILD = 5.0, 12.0
 # Of the output's spread: on noise-free data, smaller errors are not worth a refit.
 _NEGLIGIBLE = 1e-3
 Loss: TypeAlias = Literal["squared", "robust"]
-Arguments = ParamSpec("Arguments")
 
 
 def fit_robustly(fit: Callable[[list[Data]], Fitted], records: list[Data]) -> Fitted:
@@ -80,15 +78,11 @@ def estimator(estimate: Callable[Arguments, Fitted]) -> Callable[Arguments, Fitt
     The estimator declares that keyword and ignores it.
     """
     fit: Callable[..., Fitted] = estimate
-    takes_several_orders = list(signature(estimate).parameters)[1] in ("na", "nb", "front")
 
     @wraps(estimate)
-    @single_threaded_blas()
-    @plain_options
+    @public
     def run(data: Records, *orders: Any, loss: Loss = "squared", **options: Any) -> Fitted:
         one_of("loss", loss, ("squared", "robust"))
-        if takes_several_orders and len(orders) == 1:
-            _check_not_packed(estimate.__name__, data, orders[0], options)
         if loss == "squared":
             return fit(data, *orders, **options)
         return fit_robustly(lambda kept: fit(kept, *orders, **options), as_records(data))
@@ -96,11 +90,17 @@ def estimator(estimate: Callable[Arguments, Fitted]) -> Callable[Arguments, Fitt
     return run  # type: ignore[return-value]
 
 
-def _check_not_packed(name: str, data: Records, first: Any, options: dict[str, Any]) -> None:
+def separate_orders(estimate: Callable[Arguments, Fitted]) -> Callable[Arguments, Fitted]:
     """Refuse all orders in one list, as MATLAB takes them, with the call to write instead."""
-    given, record = np.array(first, dtype=object), as_records(data)[0]
-    others = options.keys() & {"nb", "nc", "nf", "back", "input_lags"}
-    by_output = not record.inputs and given.shape == (len(record.outputs),)
-    if given.ndim == 1 and len(given) > 1 and not (others or by_output):
-        call = f"{name}(data, {', '.join(map(str, given))})"
-        raise SettingError(f"The orders are separate arguments, not one list. Write {call}.")
+
+    @wraps(estimate)
+    def run(data: Records, *orders: Any, **options: Any) -> Fitted:
+        given, record = np.array(orders[0] if len(orders) == 1 else (), object), as_records(data)[0]
+        others = options.keys() & {"nb", "nc", "nf", "back", "input_lags"}
+        by_output = not record.inputs and given.shape == (len(record.outputs),)
+        if given.ndim == 1 and len(given) > 1 and not (others or by_output):
+            call = f"{estimate.__name__}(data, {', '.join(map(str, given))})"
+            raise SettingError(f"The orders are separate arguments, not one list. Write {call}.")
+        return estimate(data, *orders, **options)  # type: ignore[arg-type]
+
+    return run  # type: ignore[return-value]

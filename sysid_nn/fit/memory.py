@@ -13,12 +13,12 @@ which is harmless until a pole is near the circle.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import Any
 
 import numpy as np
 
 from sysid_nn.base.arrays import Array
-from sysid_nn.fit.error import OutputError
+from sysid_nn.fit.error import Fit, OutputError
 from sysid_nn.fit.starts import best_of
 from sysid_nn.metrics import correlation_time
 from sysid_nn.optimize.minimize import Solution, minimize
@@ -34,14 +34,14 @@ _WEIGHT = 4.0
 
 
 def fit_fading(
-    problem: OutputError,
+    problem: OutputError[Any],
     starts: Sequence[Array],
     radius: Callable[[Array], float],
     max_iterations: int = 100,
     tolerance: float = 1e-8,
     *,
     calm: Array | None = None,
-) -> Solution:
+) -> Fit[Any]:
     """Fit from the best of several starting parameters; `radius` gives their slowest pole.
 
     `calm` are parameters with a short memory, if all zeros will not do.
@@ -50,25 +50,21 @@ def fit_fading(
     def memory_at(x: Array) -> float:
         return memory(problem, radius(problem.parameters(x)))
 
-    free = best_of(problem, starts, max_iterations, tolerance)
+    free = (fit := best_of(problem, starts, max_iterations, tolerance)).solution
     if memory_at(free.x) < 0.4 or not 1e-20 < free.cost < np.inf:
-        return free
+        return fit
     # White errors show that the structure is right, and then a stable optimum is to be trusted.
     colour = max(correlation_time(problem.errors(free.x)) - 1.5, 0.0) + (memory_at(free.x) > 1)
     if not colour:
-        return free
+        return fit
     calm = np.zeros(len(starts[0])) if calm is None else calm
     candidates = [free, *_creep(problem, calm, max_iterations, tolerance)]
-    return min(
-        candidates,
-        key=lambda c: (
-            problem.n_counted * np.log(c.cost + 1e-300)
-            + _LONGER_MEMORY * colour * memory_at(c.x) ** 2
-        ),
-    )
+    charges = [_LONGER_MEMORY * colour * memory_at(c.x) ** 2 for c in candidates]
+    misfits = [problem.n_counted * np.log(c.cost + 1e-300) for c in candidates]
+    return Fit(problem, candidates[np.argmin(np.add(misfits, charges))])
 
 
-def memory(problem: OutputError, radius: float) -> float:
+def memory(problem: OutputError[Any], radius: float) -> float:
     """Return 0 for no memory, rising to 1 for a long one, and 3 for an unstable model."""
     if radius >= 1:
         return 3.0
@@ -77,7 +73,7 @@ def memory(problem: OutputError, radius: float) -> float:
 
 
 def _creep(
-    problem: OutputError, calm: Array, max_iterations: int, tolerance: float
+    problem: OutputError[Any], calm: Array, max_iterations: int, tolerance: float
 ) -> Iterator[Solution]:
     """Yield each stop on the way from a model with a short memory to the nearest minimum."""
     start, path = problem.unknowns(calm), []  # type: ignore[var-annotated]
@@ -95,24 +91,16 @@ def _creep(
         yield Solution(x, end.steps[count - 1].cost, _HELD_BACK, end.steps[:count])
 
 
-class Predicting(Protocol):
-    """A structure that feeds measured outputs back."""
+def forgetful(fit: Fit[Any], starts: list[Array], limit: int) -> Fit[Any]:
+    """Return a predictor's fit or, if its memory is long, one that is charged for that.
 
-    def transition(self, parameters: Array) -> tuple[Array, Callable[[Array], Array]]:
-        """Return the predictor's matrix F, and what turns a gradient in F into one in them."""
-
-
-def forgetful(
-    problem: OutputError, predictor: Predicting, found: Solution, starts: list[Array], limit: int
-) -> Solution:
-    """Return the fit that was `found`, or if its memory is long, one that is charged for that."""
-
-    def radius(x: Array) -> float:
-        matrix = predictor.transition(problem.parameters(x))[0]
-        return float(np.abs(np.linalg.eigvals(matrix)).max(initial=0.0))
-
-    if not 1e-20 < found.cost < np.inf or memory(problem, radius(found.x)) < 1:
-        return found
+    Its structure's `transition` gives the predictor's matrix F, and what turns a gradient in F into
+    one in the parameters.
+    """
+    (problem, found), predictor = fit, fit.structure
+    poles = np.linalg.eigvals(predictor.transition(fit.parameters)[0])
+    if not 1e-20 < found.cost < np.inf or memory(problem, np.abs(poles).max(initial=0.0)) < 1:
+        return fit
 
     def charged(x: Array) -> Point[NormalEquations]:
         point = problem(x)
@@ -137,4 +125,4 @@ def forgetful(
     points = [found.x, *map(problem.unknowns, starts)]
     fits = [minimize(charged, x, max_iterations=limit, tolerance=1e-6) for x in points]
     best = min(fits, key=lambda fit: np.nan_to_num(fit.cost, nan=np.inf))
-    return replace(best, cost=problem(best.x).cost)
+    return Fit(problem, replace(best, cost=problem(best.x).cost))

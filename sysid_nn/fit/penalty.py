@@ -12,11 +12,11 @@ from sysid_nn.core.dynamics import Run
 from sysid_nn.core.training import Training
 from sysid_nn.errors import DataError
 from sysid_nn.fit.descent import Descent
-from sysid_nn.fit.holdout import FOLDS, can_hold_out, early_part, rms, split
 from sysid_nn.fit.probe import StressTest
 from sysid_nn.fit.race import Race, Rival
+from sysid_nn.fit.score import FOLDS
 from sysid_nn.fit.shooting import shoot
-from sysid_nn.fit.task import Candidate, Settings, Task, Trainee
+from sysid_nn.fit.task import Candidate, Settings, Task, Trainee, early_part
 from sysid_nn.optimize.minimize import method_name, minimize
 
 # Iterations before the penalty is judged, and on each rung of the ladder of penalties.
@@ -99,8 +99,8 @@ class Judge:
                     )
                 ]
         # A net that fitted far better than the linear model may only have been unlucky.
-        return None, erratic or trained < 0.6 * rms(
-            self._early_linear.problem, self._early_linear.x
+        return None, erratic or trained < 0.6 * self._early_linear.problem.rms(
+            self._early_linear.x
         ) ** 2
 
     def _hangs_on_chance(
@@ -113,8 +113,8 @@ class Judge:
 
     def _held_out_of_linear(self, fold: int) -> float:
         """Return the error to beat: the geometric mean of fits with and without those targets."""
-        (kept, aside), x = split(self._early_linear, fold, serial=True), self._early_linear.x
-        return rms(aside, x) * rms(aside, minimize(kept, x, max_iterations=3).x)
+        (kept, aside), x = self._early_linear.problem.split(fold, 3), self._early_linear.x
+        return aside.rms(x) * aside.rms(minimize(kept, x, max_iterations=3).x)
 
     def _ladder(self, rung: Rival, fold: int, bar: float) -> Iterator[Rival]:
         """Yield the evidence's net, then nets under ever larger penalties until they get worse.
@@ -223,7 +223,7 @@ def train(task: Task, settings: Settings, y_spread: Array) -> Trained:
 
 def _verdict(race: Race) -> Verdict | None:
     settings, linear = race.settings, race.task.linear
-    enough = can_hold_out(race.draws[0][0].trainee.runs)
+    enough = np.sum(~np.isnan(race.draws[0][0].trainee.problem.targets).all(axis=1)) >= 3 * FOLDS
     if settings.early_stopping and not enough:
         raise DataError("There are too few samples to hold some out. Turn early_stopping off.")
     if settings.holds_out and linear is not None and enough and not settings.early_stopping:

@@ -1,14 +1,13 @@
 """Rival starts, trained side by side until it is clear which to go on with."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sysid_nn.base.arrays import Array
 from sysid_nn.fit.descent import Descent
 from sysid_nn.fit.error import OutputError
-from sysid_nn.fit.holdout import rms, split
 from sysid_nn.fit.shooting import shoot
 from sysid_nn.fit.task import Candidate, Settings, Task, Trainee
 from sysid_nn.metrics import correlation_time
@@ -55,7 +54,9 @@ class Race:
     def enter(self, candidate: Candidate, part: Trainee, fold: int | None) -> Rival:
         """Return a rival that is ready to train, on all targets or without one `fold` of them."""
         settings = self.settings
-        problem, held = (part.problem, None) if fold is None else split(part, fold, self.serial)
+        problem, held = part.problem, None
+        if fold is not None:
+            problem, held = problem.split(fold, 3 if self.serial else None)
         start = Trainee(part.graph, problem.runs)
         if candidate.shooting:
             start = shoot(start, candidate.prior, self.first_penalty, settings.max_iterations)
@@ -68,7 +69,7 @@ class Race:
             follows="evidence" if isinstance(penalty, str) else "nothing",
             serial=self.serial,
             method=settings.method,
-            test=self.tester(problem) if held is None else lambda x: rms(held, x),
+            test=self.tester(problem) if held is None else held.rms,
             on_step=self._on_step,
             patience=_PATIENCE if settings.early_stopping else None,
         )
@@ -92,9 +93,9 @@ class Race:
         penalty = descent.penalty if descent.follows == "nothing" else common
         return descent.cost + 0.5 * penalty * descent.prior.size(descent.parameters)
 
-    def tester(self, problem: OutputError) -> Callable[[Array], float] | None:
+    def tester(self, problem: OutputError[Any]) -> Callable[[Array], float] | None:
         """Return the error on the user's test data, as a function of a problem's unknowns."""
         if not self.task.test:
             return None
         test = OutputError(problem.dynamics, self.task.test)
-        return lambda x: rms(test, test.unknowns(problem.parameters(x)))
+        return lambda x: test.rms(test.unknowns(problem.parameters(x)))

@@ -1,63 +1,75 @@
 """Several starts for one fit, tried on part of a long record."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from sysid_nn.base.arrays import Array
 from sysid_nn.data.excerpts import PART, liveliest
 from sysid_nn.data.experiments import Segment
-from sysid_nn.fit.error import OutputError
-from sysid_nn.optimize.minimize import Solution, minimize
+from sysid_nn.fit.error import Fit, Form, OutputError
+from sysid_nn.optimize.minimize import Iteration, minimize
 
 # A part represents the record if its model does about as well on the whole.
 REPRESENTATIVE = 1.3
 _TRIAL_ITERATIONS = 8
+_REFILLS = 3
+Solve: TypeAlias = Callable[[OutputError[Any], list[Array]], Fit[Any]]
 
 
-def starts_from_part(
+def fit_by_parts(
+    structure: Form,
     segments: Sequence[Segment],
-    pose: Callable[[Sequence[Segment]], OutputError],
     starts: Callable[[Sequence[Segment]], list[Array]],
-    solve: Callable[[OutputError, list[Array]], Solution],
-) -> list[Array]:
-    """Return starting parameters: for a long record, the optimum of a part that represents it."""
-    size, found = PART, []
-    while (part := liveliest(segments, size)) is not segments:
-        problem, whole = pose(part), pose(segments)
-        solution = solve(problem, starts(part))
-        found = [problem.parameters(solution.x)]
-        squares = np.square(whole.errors(whole.unknowns(found[0])))
+    solve: Solve,
+) -> Fit[Form]:
+    """Fit a structure. A long record starts from the optimum of a part that represents it."""
+    size, found, whole = PART, [], OutputError.on(structure, segments)
+    while (part := liveliest(segments, size)) is not segments and size <= 8 * PART:
+        fit = solve(OutputError.on(structure, part), starts(part))
+        found = [fit.parameters]
+        squares = np.square(whole.errors(whole.unknowns(fit.parameters)))
         # The first samples are left out, since the whole record's state is not fitted yet.
         squares[np.isnan(whole.targets)] = squares[: size // 4] = 0.0
-        expected = 2 * solution.cost / max(problem.n_counted, 1)
-        if squares.sum() / whole.n_counted < REPRESENTATIVE * expected + 1e-12:
-            return found
-        if (size := 8 * size) > 8 * PART:
-            return found + starts(liveliest(segments, size))
-    return found + starts(segments)
+        if squares.sum() / whole.n_counted < REPRESENTATIVE * fit.mean_square + 1e-12:
+            return solve(whole, found)
+        size *= 8
+    return solve(whole, found + starts(part))
+
+
+def refilled(fit: Fit[Form], solve: Solve, column: int, first: int = 0) -> Fit[Form]:
+    """Fit a predictor again, feeding back its own predictions of the outputs that are missing.
+
+    The runs' signals hold the outputs from `column` on, and are changed from row `first` on.
+    """
+    runs = fit.problem.runs
+    gaps = [np.isnan(run.y) & (np.arange(len(run.y)) >= first)[:, None] for run in runs]
+    for _ in range(_REFILLS * any(gap.any() for gap in gaps)):
+        for run, gap, trace in zip(runs, gaps, fit.problem.traces(fit.solution.x), strict=True):
+            run.u[:, column : column + gap.shape[1]][gap] = trace.outputs[gap]
+        fit = solve(fit.problem, [fit.parameters])
+    return fit
 
 
 def best_of(
-    problem: OutputError,
+    problem: OutputError[Form],
     starts: Sequence[Array],
     max_iterations: int,
     tolerance: float,
     bounds: tuple[Array, Array] | None = None,
-) -> Solution:
+) -> Fit[Form]:
     """Take a few steps from each start, then follow the best one to its minimum."""
     polish = partial(
         minimize, problem, damping=1e-7, floor=1e-28 * problem.n_counted, bounds=bounds
     )
-    if len(starts) == 1:
-        return polish(
-            problem.unknowns(starts[0]), max_iterations=max_iterations, tolerance=tolerance
-        )
-    few = min(_TRIAL_ITERATIONS, max_iterations)
-    trials = [
-        polish(problem.unknowns(start), max_iterations=few, tolerance=1e-5) for start in starts
-    ]
-    best = min(trials, key=lambda trial: np.nan_to_num(trial.cost, nan=np.inf))
-    final = polish(best.x, max_iterations=max_iterations - best.iterations, tolerance=tolerance)
-    return Solution(final.x, final.cost, final.stop, best.steps + final.steps[1:])
+    points, steps = [problem.unknowns(start) for start in starts], tuple[Iteration, ...]()
+    if len(points) > 1:
+        few = min(_TRIAL_ITERATIONS, max_iterations)
+        trials = [polish(x, max_iterations=few, tolerance=1e-5) for x in points]
+        best = min(trials, key=lambda trial: np.nan_to_num(trial.cost, nan=np.inf))
+        points, steps = [best.x], best.steps[:-1]
+    final = polish(points[0], max_iterations=max_iterations - len(steps), tolerance=tolerance)
+    return Fit(problem, replace(final, steps=steps + final.steps))

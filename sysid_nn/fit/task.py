@@ -6,9 +6,10 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from sysid_nn.base.arrays import Array, Indices, Mask
+from sysid_nn.base.arrays import Array, Indices, Mask, spread_out
 from sysid_nn.core.dynamics import Run
 from sysid_nn.core.graph import Graph, Stage
+from sysid_nn.data.experiments import Segment
 from sysid_nn.errors import (
     MOST_UNKNOWNS,
     SettingError,
@@ -31,8 +32,13 @@ class Trainee(NamedTuple):
     graph: Graph
     runs: Sequence[Run]
 
+    @classmethod
+    def on(cls, graph: Graph, segments: Sequence[Segment]) -> "Trainee":
+        """Return a graph with runs that start from a state of zero."""
+        return cls(graph, [graph.run_on(segment) for segment in segments])
+
     @property
-    def problem(self) -> OutputError:
+    def problem(self) -> OutputError[Any]:
         """The least-squares problem."""
         return OutputError(self.graph, self.runs)
 
@@ -161,3 +167,14 @@ class Task:
     focus: Literal["simulation", "prediction", "static"]
     linear: Trainee | None = None
     test: Sequence[Run] = ()
+
+
+_EARLY_SAMPLES = 12_000
+
+
+def early_part(trainee: Trainee) -> Trainee:
+    """Return a few stretches, evenly spread, of a long record: enough to choose a start on."""
+    lengths = [len(run.u) for run in trainee.runs]
+    if sum(lengths) <= _EARLY_SAMPLES:
+        return trainee
+    return trainee.cut(spread_out(lengths, 3, _EARLY_SAMPLES))

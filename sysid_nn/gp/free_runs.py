@@ -13,11 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sysid_nn.base.arrays import Array, rows_between
+from sysid_nn.base.arrays import Array, rows_between, stretches
 from sysid_nn.core.dynamics import Run
 from sysid_nn.core.graph import Graph, Stage
 from sysid_nn.data.experiments import Segment
 from sysid_nn.data.regressors import Taps
+from sysid_nn.fit.score import FOLDS, held_out
 from sysid_nn.gp.expansion import as_stage
 from sysid_nn.gp.function import GPFunction
 from sysid_nn.gp.narx import Z95, free_run_spread
@@ -30,7 +31,6 @@ from sysid_nn.nonlinear.narx_start import measured_runs
 from sysid_nn.optimize.minimize import minimize
 from sysid_nn.optimize.problem import Point, Triangular
 
-_FOLDS = 4
 _TUNING_ROWS = 4000
 _TUNING_POINTS = 150
 _DIFFERENCE = 1e-3
@@ -80,7 +80,7 @@ class HeldOutRuns:
         self.function, self.linear, self.taps, self.rows = function, linear, taps, rows
         self.seed = seed
         self.spaces = [Space(k, own) for k, own in zip(function.kernels, rows, strict=True)]
-        self.folds = [self._fold(part) for part in _split(segments, taps.depth)]
+        self.folds = [self._fold(_stretches(segments, k, taps.depth)) for k in range(FOLDS)]
         self._ends = np.cumsum([len(space.given) + 1 for space in self.spaces])
         self._points: list[Array] = []
         self._cache: dict[tuple[int, bytes], list[Posterior]] = {}
@@ -264,14 +264,15 @@ class HeldOutRuns:
         return HeldOutFold(measured_runs(self.linear, segments), rows)
 
 
-def _split(segments: Sequence[Segment], depth: int) -> list[list[Segment]]:
-    """Cut the data into folds of consecutive rows; a long record gives a part of each fold."""
-    sizes = [max(len(y) - depth, 0) for _, y in segments]
-    total, folds = sum(sizes), []
-    for k in range(_FOLDS):
-        first = k * total // _FOLDS
-        last = min((k + 1) * total // _FOLDS, first + _TUNING_ROWS // _FOLDS)
-        own = zip(segments, rows_between(sizes, first, last), strict=True)
-        spans = [(s, slice(r.start, r.stop + depth)) for s, r in own if r.stop > r.start]
-        folds.append([Segment(u[rows], y[rows]) for (u, y), rows in spans])
-    return folds
+def _stretches(segments: Sequence[Segment], fold: int, depth: int) -> list[Segment]:
+    """Return a fold's targets with the lags before them; of a long record, the first ones."""
+    masks = held_out([y[depth:] for _, y in segments], fold, 1)
+    found = [
+        (s, rows) for s, own in zip(segments, masks, strict=True) for rows in stretches(own[:, 0])
+    ]
+    firsts = rows_between([rows.stop - rows.start for _, rows in found], 0, _TUNING_ROWS // FOLDS)
+    return [
+        Segment(*(table[rows.start :][: first.stop + depth] for table in segment))
+        for (segment, rows), first in zip(found, firsts, strict=True)
+        if first.stop
+    ]

@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 
 from sysid_nn.base.arrays import Array
-from sysid_nn.base.threads import single_threaded_blas
+from sysid_nn.base.threads import public
 from sysid_nn.core.graph import Graph, static_graph
 from sysid_nn.data.experiments import Records, as_records, matched, unbroken
 from sysid_nn.data.record import Data
 from sysid_nn.data.regressors import Taps
-from sysid_nn.errors import plain_options
 from sysid_nn.gp.expansion import KernelExpansion, as_stage
 from sysid_nn.gp.function import GPFunction
 from sysid_nn.gp.posterior import forward, noise_of
@@ -114,8 +113,7 @@ class GPNarxModel(NarxModel, kw_only=True, stored_type="gp-narx"):
     def band(self, data: Data, warmup: int | None = ...) -> Band: ...
     @overload
     def band(self, data: Sequence[Data], warmup: int | None = ...) -> list[Band]: ...
-    @single_threaded_blas()
-    @plain_options
+    @public
     def band(self, data: Records, warmup: int | None = None) -> Band | list[Band]:
         """Return `simulate(data, warmup)` with the uncertainty of the function and the noise.
 

@@ -8,7 +8,7 @@ from sysid_nn.base.arrays import Array, Indices
 from sysid_nn.core.graph import Graph
 from sysid_nn.core.training import Training
 from sysid_nn.data.channels import Channels
-from sysid_nn.data.experiments import Experiments, Scale, Signature
+from sysid_nn.data.experiments import Experiments, Signature
 from sysid_nn.data.regressors import Taps
 from sysid_nn.errors import DataError, SettingError
 from sysid_nn.fit.error import OutputError
@@ -71,11 +71,11 @@ def fit_gp_narx(
     if free_runs:
         linear = linear_starts(segments, taps)[0]
         rows = rows_by_output(function, x, y)
-        held_out = HeldOutRuns(function, linear.graph, segments, taps, rows, seed)
-        best, iterations = held_out.tune(
+        runs = HeldOutRuns(function, linear.graph, segments, taps, rows, seed)
+        best, iterations = runs.tune(
             StressTest(linear.graph, linear.runs, np.random.default_rng(seed)).passes
         )
-        function, band_scale = held_out.conditioned(best), held_out.band_scale(best)
+        function, band_scale = runs.conditioned(best), runs.band_scale(best)
     graph = Graph((as_stage(function, taps.channels, taps.lags),), experiments.n_inputs, ny)
     return GPNarxModel(
         signature=signature,
@@ -110,8 +110,6 @@ def _spread_out(y: Array, seed: int) -> Indices:
 
 def _static_signature(signature: Signature, taps: Taps) -> Signature:
     """Return the signature of the function from the regressors to the next outputs."""
-    y, u = signature.y_scale, signature.u_scale
     labels = taps.labels(signature.outputs.names + signature.inputs.names)
-    centre, spread = np.append(y.centre, u.centre), np.append(y.spread, u.spread)
-    scale = Scale(centre[taps.channels], spread[taps.channels])
-    return Signature(Channels.of(labels, len(labels), "x", {}), signature.outputs, 0.0, scale, y)
+    inputs, scale = Channels.of(labels, len(labels), "x", {}), signature.scale_of(taps.channels)
+    return Signature(inputs, signature.outputs, 0.0, scale, signature.y_scale)

@@ -118,9 +118,7 @@ class Realization:
 
     @cached_property
     def _sparse(self) -> tuple[Indices, Indices, Array]:
-        gain = np.zeros((len(self.A), 0)) if self.K is None else self.K
-        top = np.hstack([self.C, self.D, np.zeros((len(self.C), gain.shape[1]))])
-        matrix = np.vstack([top, np.hstack([self.A, self.B, gain])])
+        matrix = np.roll(table_of(self), len(self.C), axis=0)
         rows, columns = np.nonzero(matrix)
         ends = np.count_nonzero(matrix, axis=1).cumsum()
         return ends.astype(np.int64), columns.astype(np.int64), matrix[rows, columns]
@@ -162,6 +160,13 @@ def showing_states(a: Array, b: Array) -> Realization:
     return Realization(a, b, np.eye(len(a)), np.zeros(b.shape))
 
 
+def table_of(model: Realization) -> Array:
+    """Return `[A B K; C D 0]`, without the last columns if there is no K."""
+    gain = np.zeros((len(model.A), 0)) if model.K is None else model.K
+    bottom = np.hstack([model.C, model.D, np.zeros((len(model.C), gain.shape[1]))])
+    return np.vstack([np.hstack([model.A, model.B, gain]), bottom])
+
+
 def predictor_radius(model: Realization) -> float:
     """Return the magnitude of the one-step predictor's slowest pole."""
     transition = model.A if model.K is None else model.A - model.K @ model.C
@@ -192,5 +197,6 @@ def with_poles_within(model: Realization, radius: float) -> Realization:
         return model
     poles, modes = np.linalg.eig(model.A)
     size = np.maximum(np.abs(poles), 1e-9)
-    poles = poles * np.minimum(np.minimum(size, 1 / size), radius) / size
-    return replace(model, A=((modes * poles) @ np.linalg.pinv(modes)).real)
+    moves = poles * (np.minimum(np.minimum(size, 1 / size), radius) / size - 1)
+    # Only the change passes through the modes, of which a chain of delays has too few.
+    return replace(model, A=model.A + ((modes * moves) @ np.linalg.pinv(modes)).real)

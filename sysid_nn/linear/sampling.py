@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.linalg import block_diag, expm
 
-from sysid_nn.base.arrays import Array, Indices
+from sysid_nn.base.arrays import Array, Indices, delayed
 from sysid_nn.core.dynamics import Trace
 from sysid_nn.linear.realization import Realization
 
@@ -110,11 +110,8 @@ class Delayed(NamedTuple):
 
     def inputs(self, u: Array, before: Array | None = None) -> Array:
         """Return the core's inputs, given the level (zero if None) of u `before` the record."""
-        shifted = np.zeros((len(u), len(self.lags)))
-        for column, source, lag in zip(shifted.T, self.sources, self.lags, strict=True):
-            column[:lag] = 0.0 if before is None else before[source]
-            column[lag:] = u[: max(len(u) - lag, 0), source]
-        return shifted
+        levels, taps = np.zeros(u.shape[1]) if before is None else before, (self.sources, self.lags)
+        return np.column_stack([delayed(u[:, j], k, levels[j]) for j, k in zip(*taps, strict=True)])
 
     def trace(self, parameters: Array, state: Array, u: Array) -> Trace:
         """Run from the core's `state`, with no input before the record."""

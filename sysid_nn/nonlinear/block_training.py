@@ -10,19 +10,9 @@ from sysid_nn.core.graph import Graph
 from sysid_nn.data.experiments import Experiments, Records
 from sysid_nn.fit.descent import Prior
 from sysid_nn.fit.task import Candidate, Settings, Trainee, check_net, prior_of, with_net
-from sysid_nn.linear.polynomial.model import PolynomialModel
 from sysid_nn.nets.net import Net, Start, some_rows
 from sysid_nn.nonlinear.blocks import BlockModel
-from sysid_nn.nonlinear.estimation import resting_runs, scaled_segments, train_on_free_runs
-
-
-def scaled_numerators(model: PolynomialModel) -> Array:
-    """Return a linear model's B between standardised signals."""
-    signature = model.signature
-    return (
-        model.b
-        * np.divide.outer(1 / signature.y_scale.spread, 1 / signature.u_scale.spread)[..., None]
-    )
+from sysid_nn.nonlinear.estimation import scaled_segments, train_on_free_runs
 
 
 def fit_blocks(
@@ -40,7 +30,7 @@ def fit_blocks(
         check_net(net, 1, 1)
 
     def trainee(graph: Graph) -> Trainee:
-        return _levelled(Trainee(graph, resting_runs(graph, experiments.segments)))
+        return _levelled(Trainee.on(graph, experiments.segments))
 
     linear = trainee(best_row)
 
@@ -49,7 +39,7 @@ def fit_blocks(
         return [_with_nets(row, nets, rng) for row in rows]
 
     silent = bool(nets) and not any(net.replaces_linear_term for net in nets.values())
-    tests = resting_runs(linear.graph, scaled_segments(experiments.signature, test))
+    tests = Trainee.on(linear.graph, scaled_segments(experiments.signature, test)).runs
     trained, fields = train_on_free_runs(
         experiments.signature, begin, linear if silent else None, tests, settings
     )

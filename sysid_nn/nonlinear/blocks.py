@@ -79,12 +79,8 @@ class BlockModel(GraphModel, kw_only=True, stored_type="block"):
         signature, n_inner = self.signature, self.graph.observed.start
         names = self.labels[:n_inner] + self.outputs + self.inputs
         units = ("",) * n_inner + signature.outputs.units + signature.inputs.units
-        scales = (Scale.identity(n_inner), signature.y_scale, signature.u_scale)
-        centre, spread = np.hstack([[scale.centre, scale.spread] for scale in scales])[:, channels]
-        chosen = Channels(
-            tuple(names[k] for k in channels), tuple(units[k] for k in channels), False
-        )
-        return chosen, Scale(centre, spread)
+        chosen = (tuple(texts[k] for k in channels) for texts in (names, units))
+        return Channels(next(chosen), next(chosen), False), signature.scale_of(channels, n_inner)
 
     def _describe(self) -> list[str]:
         lines = []

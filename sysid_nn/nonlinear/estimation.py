@@ -8,7 +8,6 @@ import numpy as np
 
 from sysid_nn.base.arrays import Indices
 from sysid_nn.core.dynamics import Run
-from sysid_nn.core.graph import Graph
 from sysid_nn.data.channels import quoted
 from sysid_nn.data.experiments import Records, Segment, Signature, as_records, unbroken
 from sysid_nn.errors import SettingError
@@ -16,7 +15,6 @@ from sysid_nn.fit.penalty import train
 from sysid_nn.fit.task import Candidate, Settings, Task, Trainee, prior_of, with_net
 from sysid_nn.nets.net import Net, Start
 from sysid_nn.nonlinear.model import states_about_rest, visited_states
-from sysid_nn.nonlinear.narx_start import feedback_radius
 
 # A memory is long if the record spans fewer time constants than this.
 _SHOOTING_MEMORY = 20
@@ -53,7 +51,7 @@ def beside_linear(
         )
         rivals.append(Candidate(Trainee(graph, runs), prior_of(graph, [start])))
     longest = max(len(run.u) for run in linears[0].runs)
-    if feedback_radius(linears[0].graph.stages[0]) > np.exp(-_SHOOTING_MEMORY / longest):
+    if linears[0].graph.radius(linears[0].graph.parameters) > np.exp(-_SHOOTING_MEMORY / longest):
         rivals.append(rivals[0]._replace(shooting=True))
     return rivals
 
@@ -74,8 +72,3 @@ def scaled_segments(signature: Signature, data: Records | None) -> list[Segment]
     """Return other data, if there is any, as the estimation data was prepared."""
     scaled = [] if data is None else [signature.scaled(record) for record in as_records(data)]
     return [Segment(u[rows], y[rows]) for u, y in scaled for rows in unbroken(u)]
-
-
-def resting_runs(graph: Graph, segments: Sequence[Segment]) -> list[Run]:
-    """Return runs whose hidden state is guessed to be zero."""
-    return [Run(u, y, np.zeros(len(graph.state_lags))) for u, y in segments]

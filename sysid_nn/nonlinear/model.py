@@ -1,7 +1,6 @@
 """What every nonlinear model shares: it runs a `Graph`, and has equilibria."""
 
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 
@@ -50,7 +49,7 @@ class GraphModel(Model, kw_only=True):
 
     def _linearize(self, u: Array) -> StateSpaceModel:
         graph, signature, state = self.graph, self.signature, self._equilibrium(u)
-        table, slopes = one_step(graph, state, signature.u_scale.apply(u))
+        table, slopes = graph.one_step(graph.parameters, state, signature.u_scale.apply(u))
         a, b = np.hsplit(graph.states_before(slopes, graph.depth + 1), [len(state)])
         c, d = np.hsplit(slopes[-1, graph.observed], [len(state)])
         settled = signature.y_scale.undo(table[-1, graph.observed])
@@ -59,14 +58,7 @@ class GraphModel(Model, kw_only=True):
         )
 
     def _radius(self, dt: float) -> float:
-        return self._radius_at_rest
-
-    @cached_property
-    def _radius_at_rest(self) -> float:
-        graph, n = self.graph, self.graph.n_free_states
-        slopes = one_step(graph, self.rest, np.zeros(len(self.inputs)))[1]
-        transition = np.nan_to_num(graph.states_before(slopes, graph.depth + 1)[:n, :n])
-        return float(np.abs(np.linalg.eigvals(transition)).max(initial=0.0))
+        return self.graph.radius(self.graph.parameters, self.rest)
 
     def _system(self, dt: float) -> System:
         return System(self.graph, self.graph.parameters, self.rest, self.spread, False, True)
@@ -91,17 +83,6 @@ def states_about_rest(graph: Graph, visited: Array) -> dict[str, Array]:
     return {"rest": rest, "spread": factor.T}
 
 
-def one_step(graph: Graph, state: Array, u: Array) -> tuple[Array, Array]:
-    """Return every channel's value at the next sample, and its slopes in the state, then in `u`."""
-    table = graph.signals(graph.parameters, state, u[None])
-    n_states = len(state)
-    slopes = np.zeros((*table.shape, n_states + len(u)))
-    slopes[graph.depth - graph.state_lags, graph.state_channels, np.arange(n_states)] = 1.0
-    slopes[-1, graph.n_computed :, n_states:] = np.eye(len(u))
-    graph.slopes(graph.parameters, table, slopes, False)
-    return table, slopes
-
-
 @np.errstate(all="ignore")
 def equilibrium(graph: Graph, u: Array, near: Array) -> tuple[Array, bool]:
     """Return the state that constant inputs `u` leave unchanged, and whether there is one.
@@ -116,7 +97,7 @@ def equilibrium(graph: Graph, u: Array, near: Array) -> tuple[Array, bool]:
         return np.concatenate([levels, u])[graph.state_channels]
 
     def drift(levels: Array, pull: float) -> Point[Triangular]:
-        table, slopes = one_step(graph, state_at(levels), u)
+        table, slopes = graph.one_step(graph.parameters, state_at(levels), u)
         residual = np.concatenate([table[-1, :n] - levels, pull * tapped * (levels - usual)])
         jacobian = np.vstack(
             [slopes[-1, :n, : len(held)] @ held - np.eye(n), pull * np.diag(tapped)]

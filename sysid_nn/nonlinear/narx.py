@@ -42,10 +42,7 @@ class NarxModel(GraphModel, kw_only=True, stored_type="narx"):
 
     @property
     def _regressor_scale(self) -> Scale:
-        y, u, channels = self.signature.y_scale, self.signature.u_scale, self._stage.channels
-        return Scale(
-            np.append(y.centre, u.centre)[channels], np.append(y.spread, u.spread)[channels]
-        )
+        return self.signature.scale_of(self._stage.channels)
 
     @property
     def _stage(self) -> Stage:

@@ -1,13 +1,14 @@
 """Where a NARX fit starts: the measured lags, and a linear model that simulates well."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from sysid_nn.base.arrays import Array
 from sysid_nn.core.dynamics import Run
 from sysid_nn.core.graph import Graph, Stage
-from sysid_nn.data.experiments import Segment
+from sysid_nn.data.experiments import Segment, of_output
 from sysid_nn.data.regressors import Taps
 from sysid_nn.errors import DataError
 from sysid_nn.fit.error import OutputError
@@ -45,22 +46,6 @@ def one_step_rows(segments: Sequence[Segment], taps: Taps, most: int | None = No
     return Run(x, y, np.zeros(0))
 
 
-def feedback_radius(stage: Stage, gains: Array | None = None) -> float:
-    """Return the largest pole magnitude of the linear term of a stage that taps its own outputs."""
-    ny, fed_back = stage.n_outputs, stage.channels < stage.n_outputs
-    size = ny * int(stage.lags[fed_back].max(initial=0))
-    if not size:
-        return 0.0
-    companion = np.eye(size, k=-ny)
-    columns = (stage.lags[fed_back] - 1) * ny + stage.channels[fed_back]
-    companion[:ny, columns] = (stage.linear if gains is None else gains)[:, fed_back]
-    return (
-        float(np.abs(np.linalg.eigvals(companion)).max())
-        if np.isfinite(companion).all()
-        else np.inf
-    )
-
-
 def linear_starts(segments: Sequence[Segment], taps: Taps) -> list[Trainee]:
     """Return the best linear simulator on these taps, then a well-damped one.
 
@@ -68,23 +53,20 @@ def linear_starts(segments: Sequence[Segment], taps: Taps) -> list[Trainee]:
     has slow poles that the plant has not, and traps the net; the second is for those.
     """
     nu, ny = segments[0].u.shape[1], len(taps.used)
-    stages = [
-        _stabilised(Stage(taps.channels, taps.lags, *guess)) for guess in _guesses(segments, taps)
+    graphs = [
+        _stabilised(Graph((Stage(taps.channels, taps.lags, *guess),), nu, ny))
+        for guess in _guesses(segments, taps)
     ]
-    graph, shape = Graph((stages[0],), nu, ny), stages[0].linear.shape
+    graph, starts = graphs[0], [each.parameters for each in graphs]
     problem = OutputError(graph, measured_runs(graph, segments))
-
-    def radius(parameters: Array) -> float:
-        return feedback_radius(stages[0], parameters[:-ny].reshape(shape))
-
-    best = fit_fading(problem, [stage.parameters for stage in stages], radius, 40, 1e-5)
+    best = fit_fading(problem, starts, graph.radius, 40, 1e-5).solution
     return [
         Trainee(graph, problem.runs).at(x)
         for x in (best.x, well_damped(problem, len(graph.parameters)))
     ]
 
 
-def well_damped(problem: OutputError, n_parameters: int) -> Array:
+def well_damped(problem: OutputError[Any], n_parameters: int) -> Array:
     """Return the unknowns of a linear fit whose coefficients a ridge penalty keeps small."""
     nothing = problem.unknowns(np.zeros(n_parameters))
     ridge = 0.01 * problem.n_counted * (np.arange(len(nothing)) < n_parameters)
@@ -116,7 +98,7 @@ def _guesses(segments: Sequence[Segment], taps: Taps) -> Iterator[tuple[Array, A
     driving = taps.channels >= ny
     by_output = [
         steiglitz_mcbride(
-            [Segment(u, y[:, i : i + 1]) for u, y in segments],
+            of_output(segments, i),
             int(taps.lags[taps.channels == i].max(initial=0)),
             taps.channels[driving] - ny,
             taps.lags[driving],
@@ -132,8 +114,8 @@ def _guesses(segments: Sequence[Segment], taps: Taps) -> Iterator[tuple[Array, A
         yield gains, np.array([guess.constant for guess in guesses])
 
 
-def _stabilised(stage: Stage) -> Stage:
+def _stabilised(graph: Graph) -> Graph:
     """Draw all poles in by one factor until they are inside the unit circle."""
-    factor = min(1.0, 0.9999 / max(feedback_radius(stage), 1e-9))
+    stage, factor = graph.stages[0], min(1.0, 0.9999 / max(graph.radius(graph.parameters), 1e-9))
     gains = stage.linear * np.where(stage.channels < stage.n_outputs, factor**stage.lags, 1.0)
-    return Stage(stage.channels, stage.lags, gains, stage.offset)
+    return graph.with_parameters(np.append(gains, stage.offset))

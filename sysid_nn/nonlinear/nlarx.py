@@ -19,7 +19,7 @@ from sysid_nn.data.experiments import Experiments, Records, Segment, Signature, 
 from sysid_nn.data.record import Data
 from sysid_nn.data.regressors import Lags, Orders, Regressors, Taps
 from sysid_nn.errors import SettingError, one_of
-from sysid_nn.fit.estimator import Loss, estimator
+from sysid_nn.fit.estimator import Loss, estimator, separate_orders
 from sysid_nn.fit.task import Candidate, Penalty, Settings, Task, Trainee, check_net
 from sysid_nn.nets.layered import Layered, SigmoidNet
 from sysid_nn.nets.net import Net, SelfFitting
@@ -42,6 +42,7 @@ from sysid_nn.optimize.minimize import Method
 
 
 @estimator
+@separate_orders
 def nlarx(
     data: Records,
     na: Orders | None = None,

@@ -10,15 +10,15 @@ from sysid_nn.base import formatting
 from sysid_nn.base.arrays import Array, Indices
 from sysid_nn.base.filtering import filtered
 from sysid_nn.core.graph import Graph, Stage
-from sysid_nn.data.experiments import Experiments, Records, Segment
+from sysid_nn.data.experiments import Experiments, Records, Segment, unitless
 from sysid_nn.data.regressors import Orders, order_matrix
 from sysid_nn.errors import SettingError
-from sysid_nn.fit.estimator import Loss, estimator
+from sysid_nn.fit.estimator import Loss, estimator, separate_orders
 from sysid_nn.fit.task import Penalty, Settings
-from sysid_nn.linear.polynomial.estimators import oe
+from sysid_nn.linear.polynomial.estimators import fit_oe
 from sysid_nn.nets.layered import SigmoidNet
 from sysid_nn.nets.net import Net
-from sysid_nn.nonlinear.block_training import fit_blocks, scaled_numerators
+from sysid_nn.nonlinear.block_training import fit_blocks
 from sysid_nn.nonlinear.blocks import BlockModel, filter_stage, static_stage
 from sysid_nn.optimize.minimize import Method
 
@@ -26,6 +26,7 @@ Nets = Net | None | Sequence[Net | None]
 
 
 @estimator
+@separate_orders
 def nlhw(
     data: Records,
     nb: Orders,
@@ -58,14 +59,14 @@ def nlhw(
     experiments = Experiments.of(data)
     signature, nu, ny = experiments.signature, experiments.n_inputs, experiments.n_outputs
     before, after = _each("input_net", input_net, nu), _each("output_net", output_net, ny)
-    best = oe(data, nb, nf, nk)
+    best = fit_oe(unitless(experiments.segments, experiments.signature), nb, nf, nk)
     orders = np.array(
         [order_matrix(*named, ny, nu) for named in (("nb", nb), ("nf", nf), ("nk", nk))]
     )
     if not orders[0].any(axis=1).all():
         raise SettingError("An output has nb = 0 for every input. Raise one, or leave it out.")
     segments = experiments.segments
-    row = _row(segments, orders, scaled_numerators(best), best.f)
+    row = _row(segments, orders, best.b, best.f)
 
     def others(rng: np.random.Generator) -> list[Graph]:
         """Return linear models that forget sooner: a curve can mislead the best one."""

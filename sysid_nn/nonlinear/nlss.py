@@ -7,22 +7,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from sysid_nn.base.arrays import Array, Indices
+from sysid_nn.base.arrays import Array, Indices, delayed
 from sysid_nn.core.dynamics import Run
 from sysid_nn.core.graph import Graph, Stage
-from sysid_nn.data.experiments import Experiments, Records, Segment, Signature, as_records
+from sysid_nn.data.experiments import Experiments, Records, Segment
 from sysid_nn.data.regressors import Orders, order_matrix
 from sysid_nn.errors import MOST_UNKNOWNS, DataError, whole_number, within_limit
 from sysid_nn.fit.estimator import Loss, estimator
-from sysid_nn.fit.holdout import early_part
-from sysid_nn.fit.task import Candidate, Penalty, Settings, Trainee, check_net
-from sysid_nn.linear.realization import Realization
-from sysid_nn.linear.statespace.ssest import ssest
+from sysid_nn.fit.task import Candidate, Penalty, Settings, Trainee, check_net, early_part
+from sysid_nn.linear.realization import Realization, table_of
+from sysid_nn.linear.statespace.ssest import Refiner, model_of
 from sysid_nn.nets.layered import SigmoidNet
 from sysid_nn.nets.net import Net, some_rows
 from sysid_nn.nonlinear.estimation import (
     beside_linear,
-    resting_runs,
     scaled_segments,
     selected_taps,
     train_on_free_runs,
@@ -69,7 +67,7 @@ def nlss(
         raise DataError("nlss needs an input. For a plain time series use nlarx.")
     selected = selected_taps(nonlinear, state_labels(order, signature))
     check_net(net, len(selected), order + experiments.n_outputs)
-    delays, plant = _delays_and_plant(data, order, nk, signature)
+    delays, plant = _delays_and_plant(experiments, order, nk)
     segments = _delayed(segments, delays)
     linears = _linear_starts(plant, segments)
     taps, left = _taps_and_errors(linears[0])
@@ -78,7 +76,7 @@ def nlss(
         x, y = some_rows(rng, 5000, taps[:, selected], left)
         return beside_linear(linears, net, selected, net.start(x, y, rng))
 
-    tests = resting_runs(linears[0].graph, _delayed(scaled_segments(signature, test), delays))
+    tests = Trainee.on(linears[0].graph, _delayed(scaled_segments(signature, test), delays)).runs
     trained, fields = train_on_free_runs(signature, begin, linears[0], tests, settings)
     stage = trained.graph.stages[0]
     graph = replace(
@@ -94,36 +92,25 @@ def nlss(
 
 
 def _delays_and_plant(
-    data: Records, order: int, nk: Orders | None, signature: Signature
+    experiments: Experiments, order: int, nk: Orders | None
 ) -> tuple[Indices, Realization]:
     """Return each input's delay, and the scaled linear model from the inputs so delayed."""
-    nu = len(signature.inputs)
-    delays = order_matrix("nk", 1 if nk is None else nk, 1, nu)[0]
-    if delays.max() >= (longest := max(map(len, as_records(data)))):
+    delays = order_matrix("nk", 1 if nk is None else nk, 1, experiments.n_inputs)[0]
+    if delays.max() >= (longest := max(len(y) for _, y in experiments.segments)):
         raise DataError(f"nk is {delays.max()}, but the record has {longest} samples. Lower it.")
     within_limit(int(delays.sum()), MOST_UNKNOWNS, "states", "Lower nk, or resample the data")
     # A state-space model delays by one sample of itself.
-    early = np.maximum(delays - 1, 0) if delays.all() else delays
-    shifted = []
-    for record in as_records(data):
-        columns = signature.inputs.positions_in(record.input_channels, "input")
-        shifted.append(record.replace(u=_shifted(record.u, early[np.argsort(columns)])))
+    early = experiments._replace(segments=_delayed(experiments.segments, delays - delays.all()))
     direct = False if nk is not None and delays.all() else None
-    linear = ssest(shifted, order, focus="simulation", feedthrough=direct)
-    a, b, c, d = linear.A, linear.B, linear.C, linear.D
+    linear = model_of(Refiner(early, order, direct).simulating(order))
+    a, b, c, d = linear.A, linear.B[:, :-1], linear.C, linear.D[:, :-1]
     delays = 0 * delays if nk is None and d.any() else delays
-    plant = Realization(a, b, c @ a, c @ b) if delays.all() else Realization(a, b, c, d)
-    return delays, plant.rescaled(signature.u_scale.spread, 1 / signature.y_scale.spread)
-
-
-def _shifted(u: Array, delays: Indices) -> Array:
-    """Return each column delayed, with its first value held before the start."""
-    rows = np.maximum(np.subtract.outer(np.arange(len(u)), delays), 0)
-    return np.take_along_axis(u, rows, axis=0)
+    return delays, Realization(a, b, c @ a, c @ b) if delays.all() else Realization(a, b, c, d)
 
 
 def _delayed(segments: Sequence[Segment], delays: Indices) -> list[Segment]:
-    return [Segment(_shifted(u, delays), y) for u, y in segments]
+    """Delay each input, with its first value held before the start."""
+    return [Segment(np.column_stack([*map(delayed, u.T, delays, u[0])]), y) for u, y in segments]
 
 
 def _linear_starts(plant: Realization, segments: Sequence[Segment]) -> list[Trainee]:
@@ -155,11 +142,9 @@ def _without_idle_memory(plant: Realization, segments: Sequence[Segment]) -> Rea
 def _trainee(plant: Realization, segments: Sequence[Segment]) -> Trainee:
     (ny, nu), n = plant.D.shape, len(plant.A)
     channels, lags = np.append(np.arange(n), n + ny + np.arange(nu)), np.repeat([1, 0], [n, nu])
-    stage = Stage(
-        channels, lags, np.block([[plant.A, plant.B], [plant.C, plant.D]]), np.zeros(n + ny)
-    )
+    stage = Stage(channels, lags, table_of(plant), np.zeros(n + ny))
     graph = Graph((stage,), nu, ny)
-    return Trainee(graph, resting_runs(graph, segments))
+    return Trainee.on(graph, segments)
 
 
 def _refitted(trainee: Trainee) -> Trainee:

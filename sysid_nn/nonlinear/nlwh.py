@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sysid_nn.base.arrays import Array
+from sysid_nn.base.arrays import Array, delayed
 from sysid_nn.base.filtering import filtered
 from sysid_nn.core.graph import Graph, Stage
-from sysid_nn.data.experiments import Experiments, Records
+from sysid_nn.data.experiments import Experiments, Records, unitless
 from sysid_nn.errors import whole_number
-from sysid_nn.fit.estimator import Loss, estimator
+from sysid_nn.fit.estimator import Loss, estimator, separate_orders
 from sysid_nn.fit.task import Penalty, Settings
-from sysid_nn.linear.polynomial.estimators import oe
+from sysid_nn.linear.polynomial.estimators import fit_oe
 from sysid_nn.nets.layered import SigmoidNet
 from sysid_nn.nets.net import Net
-from sysid_nn.nonlinear.block_training import fit_blocks, scaled_numerators
+from sysid_nn.nonlinear.block_training import fit_blocks
 from sysid_nn.nonlinear.blocks import BlockModel, filter_stage, static_stage
 from sysid_nn.optimize.minimize import Method
 
@@ -35,6 +35,7 @@ class _Split(NamedTuple):
 
 
 @estimator
+@separate_orders
 def nlwh(
     data: Records,
     front: int,
@@ -64,15 +65,16 @@ def nlwh(
     """
     settings = Settings(penalty, early_stopping, method, starts, max_iterations, seed)
     order, nk = whole_number("front", front) + whole_number("back", back), whole_number("nk", nk)
-    best, experiments = oe(data, order + 1, order, nk), Experiments.of(data)
+    experiments = Experiments.of(data)
+    best = fit_oe(unitless(experiments.segments, experiments.signature), order + 1, order, nk)
     signature, nu, ny = experiments.signature, experiments.n_inputs, experiments.n_outputs
     u, y = (part[:_SAMPLES_TO_RANK] for part in max(experiments.segments, key=lambda s: len(s.u)))
-    b, ranked = scaled_numerators(best), []
+    b, ranked = best.b, []
     for i, j in np.ndindex(ny, nu):
         left = y[:, i] - sum(filtered(u[:, k], best.f[i, k], b[i, k]) for k in range(nu) if k != j)
-        delayed = np.append(np.zeros(nk), u[:, j])[: len(u)]
-        splits = [_normalised(s, delayed) for s in _splits(b[i, j, nk:], best.f[i, j], front, back)]
-        ranked.append(sorted(splits, key=lambda split: _misfit(split, delayed, left)))
+        late = delayed(u[:, j], nk, 0.0)
+        splits = [_normalised(s, late) for s in _splits(b[i, j, nk:], best.f[i, j], front, back)]
+        ranked.append(sorted(splits, key=lambda split: _misfit(split, late, left)))
     best_row, *others = [
         _row([path[k % len(path)] for path in ranked], nu, ny, nk)
         for k in range(min(_RIVALS, max(map(len, ranked))))

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 
 from sysid_nn.base.arrays import Array, Indices, as_columns, check_same_index, complete_rows
-from sysid_nn.base.threads import single_threaded_blas
+from sysid_nn.base.threads import public
 from sysid_nn.core.dynamics import Run
 from sysid_nn.core.graph import Graph, Stage
 from sysid_nn.data.channels import Channels
 from sysid_nn.data.experiments import Scale, Signature
 from sysid_nn.data.record import own_names
-from sysid_nn.errors import MOST_UNKNOWNS, DataError, plain_options, within_limit
+from sysid_nn.errors import MOST_UNKNOWNS, DataError, within_limit
 from sysid_nn.fit.penalty import Trained, train
 from sysid_nn.fit.task import (
     Candidate,
@@ -59,8 +59,7 @@ def regress(
 ) -> StaticFunction: ...
 
 
-@single_threaded_blas()
-@plain_options
+@public
 def regress(
     X: Any,
     y: Any,

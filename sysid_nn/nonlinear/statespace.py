@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from sysid_nn.data.experiments import Scale, Signature
+from sysid_nn.data.experiments import Signature
 from sysid_nn.nonlinear.function import physical_weights
 from sysid_nn.nonlinear.model import GraphModel
 
@@ -40,12 +40,9 @@ class NeuralStateSpaceModel(GraphModel, kw_only=True, stored_type="neural-state-
     @property
     def weights(self) -> dict[str, Any]:
         """`offset`, `linear` and the net's own weights, with u and y in physical units."""
-        scales = (self.signature.u_scale, self.signature.y_scale)
-        padded = (
-            Scale(np.pad(s.centre, (self.order, 0)), np.append(np.ones(self.order), s.spread))
-            for s in scales
-        )
-        return physical_weights(self.graph.stages[0], *padded)
+        stage, scale_of = self.graph.stages[0], self.signature.scale_of
+        scales = (scale_of(own, self.order) for own in (stage.channels, np.arange(stage.n_outputs)))
+        return physical_weights(stage, *scales)
 
     def _describe(self) -> list[str]:
         return [

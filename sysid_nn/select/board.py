@@ -3,14 +3,13 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
 from joblib import Parallel, delayed
 
-from sysid_nn.base.arrays import Array
 from sysid_nn.base.progress import progress_bar
 from sysid_nn.fit.probe import Probe
+from sysid_nn.fit.score import Score
 from sysid_nn.select.candidates import Recipe
-from sysid_nn.select.trial import Fold, Scoring, Trial, run_trial, size_of
+from sysid_nn.select.trial import Fold, Scoring, Trial, run_trial
 
 
 @dataclass(eq=False)
@@ -27,32 +26,19 @@ class Entry:
         models = [m for t in self.trials[:1] for m in getattr(t.model, "members", [t.model])]
         return sum(model.training.parameters for model in models if model.training)
 
-    @property
-    def errors(self) -> Array:
-        """The held-out errors of all its folds, end to end."""
-        return np.concatenate([trial.errors for trial in self.trials])
-
-    def score(self, n_folds: int | None = None) -> float:
-        """Return the geometric mean of its errors on the first folds.
-
-        Pooled squares would let one fold decide: the one that hides what the rest never shows.
-        """
-        return geometric_mean([size_of(trial.errors) for trial in self.trials[:n_folds]])
+    def score(self, n_folds: int | None = None) -> Score:
+        """Return its held-out errors on the first folds."""
+        return Score(*(trial.errors for trial in self.trials[:n_folds]))
 
     def fit(self, n_folds: int | None = None) -> float:
         """Return its score as a percent fit."""
-        return 100 * (1 - self.score(n_folds))
-
-
-def geometric_mean(sizes: Sequence[float]) -> float:
-    """Return the geometric mean of errors' sizes, any of which may be zero."""
-    return float(np.exp(np.mean(np.log(np.add(sizes, 1e-300)))))
+        return 100 * (1 - self.score(n_folds).size)
 
 
 def ranked(entries: Iterable[Entry], n_folds: int) -> list[Entry]:
     """Return those that are sound on this many folds, best first."""
     sound = [entry for entry in entries if len(entry.trials) >= n_folds and not entry.failure]
-    return sorted(sound, key=lambda entry: entry.score(n_folds))
+    return sorted(sound, key=lambda entry: entry.score(n_folds).size)
 
 
 class Board:

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from sysid_nn.base.arrays import Array, complete_rows
-from sysid_nn.data.lagged import whitener
+from sysid_nn.base.arrays import complete_rows
+from sysid_nn.base.statistics import significant
+from sysid_nn.fit.score import Score, size_of
 from sysid_nn.metrics import correlation_time
-from sysid_nn.select.board import Board, Entry, geometric_mean
+from sysid_nn.select.board import Board, Entry
 from sysid_nn.select.candidates import CONSTANT
-from sysid_nn.select.trial import size_of
 
 # Ratios of RMS error within which the simpler model wins: of another kind, and of the same kind.
 _LEVEL, _LEVEL_IN_KIND = 1.02, 1.01
@@ -21,7 +21,7 @@ _OUTFITS = 5.0
 # Of the output's spread. A drift seldom follows a step response this closely.
 _STEP_LIKE = 0.3
 # In units of chi-squared.
-_SIGNIFICANT, _CONVINCING = 10.0, 40.0
+_SUGGESTIVE, _CONVINCING = 10.0, 40.0
 # With so few independent errors a drift may rule them, and their quick part gets this weight.
 _FEW, _QUICK = 15, 0.9
 # The increments of the output, over those of the errors.
@@ -30,79 +30,51 @@ _SHOWS = 1.05
 
 def simplest_level(ranked: list[Entry], in_closed_loop: bool) -> Entry:
     """Return the simplest of the candidates that are level with the best."""
-    scores = _past_the_feedback(ranked) if in_closed_loop else _past_the_drift(ranked)
-    first = min(scores, key=scores.__getitem__)
+    n_folds = min(len(entry.trials) for entry in ranked)
+    scores = {entry: entry.score(n_folds) for entry in ranked}
+    if in_closed_loop:
+        # The input tells of earlier noise, so a wrong model may beat the true plant in free run.
+        # Once the errors' own past is allowed for, that gains nothing.
+        scores = {entry: score.whitened() for entry, score in scores.items()}
+    sizes = {e: s.size for e, s in scores.items()} if in_closed_loop else _past_the_drift(scores)
+    sizes = {entry: size + 1e-6 for entry, size in sizes.items()}
+    first = min(sizes, key=sizes.__getitem__)
 
     def is_level(entry: Entry) -> bool:
-        ratio = scores[entry] / scores[first]
+        ratio = sizes[entry] / sizes[first]
         if first.recipe.is_nonlinear and not entry.recipe.is_nonlinear and ratio < _BY_CHANCE:
-            lasting = 1.0 if in_closed_loop else correlation_time(entry.errors)
-            return ratio <= _LEVEL or _evidence(ratio, entry, lasting) <= _SIGNIFICANT
+            return ratio <= _LEVEL or -scores[entry].gain_over(scores[first]) <= _SUGGESTIVE
         return ratio <= _LEVEL
 
-    level = list(filter(is_level, scores))
+    level = list(filter(is_level, sizes))
     kind = min(entry.recipe.complexity for entry in level)
     level = [entry for entry in level if entry.recipe.complexity == kind]
-    least = min(scores[entry] for entry in level)
+    least = min(sizes[entry] for entry in level)
     bar = least * (_LEVEL_IF_WHITE if in_closed_loop else _LEVEL_IN_KIND)
-    close = [entry for entry in level if scores[entry] <= bar]
+    close = [entry for entry in level if sizes[entry] <= bar]
     return min(close, key=lambda entry: entry.parameters)
 
 
-def _past_the_feedback(ranked: list[Entry]) -> dict[Entry, float]:
-    """Return the scores to choose by in closed loop: the errors that their own past leaves open.
-
-    The input tells of earlier noise, so a wrong model may beat the true plant in free run. Once
-    the errors' past is allowed for, that gains nothing.
-    """
-    n_folds = min(len(entry.trials) for entry in ranked)
-
-    def whitened(errors: Array, filters: list[Array]) -> Array:
-        # Just after a gap little can be foreseen. The same samples count for every candidate.
-        scored = ~np.isnan(errors + np.roll(errors, 1, axis=0))
-        scored = np.where(scored.any(axis=0), scored, ~np.isnan(errors))
-        columns = map(np.convolve, np.nan_to_num(errors).T, filters)
-        return np.where(scored, np.column_stack([c[: len(errors)] for c in columns]), np.nan)
-
-    def surprises(entry: Entry) -> float:
-        errors = [trial.errors for trial in entry.trials[:n_folds]]
-        filters = [whitener(column[~np.isnan(column)]) for column in np.concatenate(errors).T]
-        return geometric_mean([size_of(whitened(own, filters)) for own in errors])
-
-    return {entry: surprises(entry) + 1e-6 for entry in ranked}
-
-
-def _past_the_drift(ranked: list[Entry]) -> dict[Entry, float]:
-    """Return the scores to choose by: the held-out errors, unless a slow disturbance rules those.
+def _past_the_drift(scores: dict[Entry, Score]) -> dict[Entry, float]:
+    """Return the sizes to choose by: the held-out errors', unless a slow disturbance rules those.
 
     A candidate that follows the drift by luck then comes first. So those that are not clearly
     worse are judged by their errors' quick part, to which the drift adds little.
     """
-    n_folds, first = min(len(entry.trials) for entry in ranked), ranked[0]
-    scores = {entry: entry.score(n_folds) + 1e-6 for entry in ranked}
-    lasting = correlation_time(first.errors)
+    leader, first = next(iter(scores.items()))
     # A net follows a drift more readily than a linear model does.
-    few = _FEW * (1 + first.recipe.is_nonlinear)
-    if np.sum(~np.isnan(first.errors)) > few * lasting or _is_slow(first, ranked):
-        return scores
-    carried = (lasting - 1) / (lasting + 1)
-
-    def quick_part(entry: Entry) -> float:
-        errors = (trial.errors for trial in entry.trials[:n_folds])
-        return geometric_mean([size_of(e[1:] - carried * e[:-1]) for e in errors]) + 1e-6
-
+    few = _FEW * (1 + leader.recipe.is_nonlinear)
+    # A slow plant hardly shows in the increments, which then tell nothing.
+    constants = (score for entry, score in scores.items() if entry.recipe is CONSTANT)
+    is_slow = any(own.increments().size < _SHOWS * first.increments().size for own in constants)
+    if np.sum(~np.isnan(first.errors)) > few * first.lasting or is_slow:
+        return {entry: score.size for entry, score in scores.items()}
+    carried = (first.lasting - 1) / (first.lasting + 1)
     return {
-        entry: score ** (1 - _QUICK) * quick_part(entry) ** _QUICK
+        entry: score.size ** (1 - _QUICK) * score.increments(carried).size ** _QUICK
         for entry, score in scores.items()
-        if _evidence(score / scores[first], first, lasting) <= 2 * _SIGNIFICANT
+        if not significant(first.gain_over(score))
     }
-
-
-def _is_slow(first: Entry, ranked: list[Entry]) -> bool:
-    """Return whether the plant hardly shows in the increments, which then tell nothing."""
-    own = size_of(np.diff(first.errors, axis=0))
-    constants = (entry for entry in ranked if entry.recipe is CONSTANT)
-    return any(size_of(np.diff(entry.errors, axis=0)) < _SHOWS * own for entry in constants)
 
 
 def favourite(ranked: list[Entry], in_closed_loop: bool) -> Entry:
@@ -112,19 +84,21 @@ def favourite(ranked: list[Entry], in_closed_loop: bool) -> Entry:
     """
     simplest = simplest_level(ranked, in_closed_loop)
     for entry in ranked if not (simplest.recipe.is_nonlinear or in_closed_loop) else ():
-        if entry.recipe.estimator == "ensemble" and entry.score() < _FAR * simplest.score():
+        if (
+            entry.recipe.estimator == "ensemble"
+            and entry.score().size < _FAR * simplest.score().size
+        ):
             misfit = np.mean([trial.misfit for trial in entry.trials])
-            return entry if _OUTFITS * misfit < simplest.score() else simplest
+            return entry if _OUTFITS * misfit < simplest.score().size else simplest
     return simplest
 
 
 def beats(entry: Entry, other: Entry, in_closed_loop: bool) -> bool:
     """Return whether one candidate's error is clearly below another's, and not by chance."""
+    own, theirs = entry.score(), other.score()
     if in_closed_loop:
-        scores = _past_the_feedback([entry, other])
-        return _evidence(scores[other] / scores[entry], other, 1.0) > _SIGNIFICANT
-    ratio = other.score() / entry.score()
-    return ratio > _FAR and _evidence(ratio, other, correlation_time(other.errors)) > _CONVINCING
+        return own.whitened().gain_over(theirs.whitened()) > _SUGGESTIVE
+    return theirs.size > _FAR * own.size and own.gain_over(theirs, theirs.lasting) > _CONVINCING
 
 
 def shows_past_the_feedback(ranked: list[Entry]) -> bool:
@@ -133,9 +107,9 @@ def shows_past_the_feedback(ranked: list[Entry]) -> bool:
     A controller that rejects disturbances keeps the output stiller than the true plant's errors,
     so a free run cannot show that.
     """
-    scores = _past_the_feedback(ranked)
-    least, constants = min(scores.values()), (e for e in ranked if e.recipe is CONSTANT)
-    return any(_evidence(scores[entry] / least, entry, 1.0) > _CONVINCING for entry in constants)
+    scores = {entry: entry.score().whitened() for entry in ranked}
+    best = min(scores.values(), key=lambda score: score.size)
+    return any(best.gain_over(scores[e], 1.0) > _CONVINCING for e in ranked if e.recipe is CONSTANT)
 
 
 @np.errstate(all="ignore")
@@ -150,27 +124,27 @@ def uses_the_input(entry: Entry, board: Board, seed: int) -> bool:
     u, y = (np.concatenate(tables) for tables in zip(*((r.u, r.y) for r in training), strict=True))
     u = np.where(np.isnan(u), np.nanmean(u, axis=0), u)
 
-    def errors_when_shifted(shift: int) -> Array:
+    def errors_when_shifted(shift: int) -> Score:
         errors = []
         for trial, fold in zip(entry.trials, board.folds, strict=False):
             rows = (shift + np.arange(len(record)) for record in fold.held_out)
             wrong = (u.take(own, 0, mode="wrap") for own in rows)
             records = [r.replace(u=own) for r, own in zip(fold.held_out, wrong, strict=True)]
             errors.append(board.scoring.errors(trial.model, records))
-        return np.concatenate(errors)
+        return Score(np.concatenate(errors))
 
     shifted = list(map(errors_when_shifted, np.random.default_rng(seed).integers(len(u), size=9)))
-    usual = np.median(list(map(size_of, shifted)))
-    if constant := board.entries[CONSTANT.name].trials[: len(entry.trials)]:
-        usual = min(usual, size_of(np.concatenate([trial.errors for trial in constant])))
+    own, constant = Score(entry.score().errors), board.entries[CONSTANT.name]
     # Chance agreement lasts only as long as both the output and the error stay correlated.
     output = (y - np.nanmean(y, axis=0)) / board.scoring.spread
-    lasting = min(correlation_time(entry.errors), correlation_time(output))
-    in_levels = _evidence((usual + 1e-12) / (size_of(entry.errors) + 1e-12), entry, lasting)
+    lasting = min(own.lasting, correlation_time(output))
+    in_levels = np.median([own.gain_over(other, lasting) for other in shifted])
+    if len(constant.trials) >= len(entry.trials):
+        mean = Score(constant.score(len(entry.trials)).errors)
+        in_levels = min(in_levels, own.gain_over(mean, lasting))
     # Two slow signals often agree by luck, but their increments do not.
-    own, *others = (size_of(np.diff(e, axis=0)) + 1e-12 for e in (entry.errors, *shifted))
-    in_increments = _evidence(float(np.median(others)) / own, entry, 1.0)
-    return in_levels > _SIGNIFICANT and in_levels + max(in_increments, 0.0) > _CONVINCING
+    in_increments = np.median([own.increments().gain_over(s.increments(), 1.0) for s in shifted])
+    return bool(in_levels > _SUGGESTIVE and in_levels + max(in_increments, 0.0) > _CONVINCING)
 
 
 def explains_the_step(entry: Entry, board: Board) -> bool:
@@ -182,8 +156,3 @@ def explains_the_step(entry: Entry, board: Board) -> bool:
     still = [r.replace(u=np.tile(r.u[complete_rows(r.u)][0], (len(r), 1))) for r in records]
     with_it, without = (size_of(board.scoring.errors(model, each)) for each in (records, still))
     return with_it < _STEP_LIKE * min(1.0, without)
-
-
-def _evidence(ratio: float, entry: Entry, lasting: float) -> float:
-    """Return a ratio of RMS errors as chi-squared, on `entry`'s samples, correlated this long."""
-    return float(2 * np.sum(~np.isnan(entry.errors)) / lasting * np.log(ratio))

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sysid_nn.fit.score import size_of
 from sysid_nn.nonlinear.ensemble import ensemble, trimmed_mean
-from sysid_nn.select.trial import Trial, size_of
+from sysid_nn.select.trial import Trial
 
 _KEPT, _FEWEST, _MOST = 0.6, 3, 8
 # Ratios of RMS error: to the closest fit, and to the best candidate's held-out error.

@@ -12,7 +12,7 @@ from sysid_nn.analysis.compare import compare
 from sysid_nn.analysis.delays import delayest
 from sysid_nn.base.arrays import complete_rows
 from sysid_nn.data.channels import quoted
-from sysid_nn.data.experiments import Experiments, Records, as_records, matched
+from sysid_nn.data.experiments import Experiments, Records, aligned, as_records
 from sysid_nn.data.faults import copied_columns, copy_sentence
 from sysid_nn.data.feedback import controlled_inputs
 from sysid_nn.data.record import Data
@@ -21,7 +21,7 @@ from sysid_nn.fit.probe import Probe
 from sysid_nn.select.board import Board
 from sysid_nn.select.candidates import EFFORTS, LINEAR, NONLINEAR, Plant, effort_for
 from sysid_nn.select.selection import Selection
-from sysid_nn.select.study import Study, table_of, verdict_of
+from sysid_nn.select.study import Study, candidate_table, verdict_of
 from sysid_nn.select.trial import Scoring, folds_of, sample_of, set_aside
 from sysid_nn.select.winners import Winner, winners
 
@@ -87,7 +87,7 @@ def identify(
         models={winner.final.name: winner.final for winner in kept.values()},
         scored=scored,
         comparison=comparison,
-        table=table_of(kept, comparison, board),
+        table=candidate_table(kept, comparison, board),
         verdict=(*verdict_of(kept, comparison, board, validation is None), *notes),
         code=(
             "import sysid_nn as sn\n\n"
@@ -111,11 +111,9 @@ def _families(families: Collection[str] | None) -> list[Any]:
 
 def _checked_warmup(warmup: int | None, sample: list[Data], test: list[Data]) -> int:
     """Return the warm-up, once it is clear that the test records can be scored with it."""
-    first = sample[0]
-    for record in test:
-        matched(record, first.input_channels, first.output_channels, first.dt, first.time_unit)
-        if not record.outputs:
-            raise DataError("The validation data has no output to score. Give it a y.")
+    aligned([sample[0], *test])
+    if not all(record.outputs for record in test):
+        raise DataError("The validation data has no output to score. Give it a y.")
     shortest = min(max(map(len, test)), max(map(len, sample)) // 4)
     warmup = min(20, shortest // 3) if warmup is None else whole_number("warmup", warmup)
     if warmup >= shortest:
@@ -180,7 +178,7 @@ def _jobs(workers: int | None) -> int:
 def prepared(records: Sequence[Data]) -> tuple[list[Data], list[str]]:
     """Return the records with their channels in one order and no idle input, and notes on that."""
     first, notes = records[0], []
-    pairs = [matched(r, first.input_channels, first.output_channels, first.dt) for r in records]
+    pairs = aligned(records)
     u = np.concatenate([u for u, _ in pairs])
     if len(u) < _FEWEST_SAMPLES:
         raise DataError(
@@ -199,11 +197,11 @@ def prepared(records: Sequence[Data]) -> tuple[list[Data], list[str]]:
         kept[copy] = False
     channels = {"inputs": names[kept].tolist()} if first.input_channels.named else {}
     channels |= {"outputs": list(first.outputs)} if first.output_channels.named else {}
-    aligned = [
+    alike = [
         r.replace(u=u[:, kept], y=y, **channels) for r, (u, y) in zip(records, pairs, strict=True)
     ]
-    Experiments.of(aligned)
-    return aligned, notes
+    Experiments.of(alike)
+    return alike, notes
 
 
 def input_delays(records: Sequence[Data]) -> tuple[int, ...]:

@@ -121,7 +121,7 @@ class Selection:
         )
         glances = [recipe.with_options(**_GLANCE) for recipe in self._allowed(recipes)]
         first = board.run(glances, 1)
-        if first and first[0].score(1) < linear[0].score(1):
+        if first and first[0].score(1).size < linear[0].score(1).size:
             near = [
                 r
                 for entry in _promising(first, effort.refinements)
@@ -136,7 +136,7 @@ class Selection:
         trained = [entry.recipe for entry in _promising(glanced, effort.trained)] or glances[
             : effort.trained > 0
         ]
-        if glanced and glanced[0].score() > linear[0].score():
+        if glanced and glanced[0].score().size > linear[0].score().size:
             trained = trained[:1]
         # Full training, with its safeguards, may well succeed where a glance blew up.
         blown = [r for r in general if effort.trained and board.entries[r.name].failure]
@@ -156,12 +156,14 @@ class Selection:
 
         The `unlucky` get another try when it is refitted, since blowing up hangs on the seed.
         """
-        best = nets[0].score()
-        pool = _promising([n for n in nets if n.score() <= _HOPELESS * best], self.effort.members)
+        best = nets[0].score().size
+        pool = _promising(
+            [n for n in nets if n.score().size <= _HOPELESS * best], self.effort.members
+        )
         if len(pool) + len(unlucky) < 2:
             return
         # An integrator's error grows with the run, so short held-out stretches set no bar for it.
-        bars = (1.0, np.inf) if integrating else (linear.score(), best)
+        bars = (1.0, np.inf) if integrating else (linear.score().size, best)
         self.committee = committee = Committee(*bars)
         by_fold = zip(*(net.trials for net in pool), strict=True)
         trials = [mean_of([own[k] for k in committee.members(own)]) for own in by_fold]
@@ -180,7 +182,7 @@ def _promising(nets: list[Entry], count: int) -> list[Entry]:
 
     def blend(net: Entry) -> float:
         misfit = np.mean([trial.misfit for trial in net.trials[:n_folds]])
-        return float(net.score(n_folds) ** 0.632 * misfit**0.368)
+        return float(net.score(n_folds).size ** 0.632 * misfit**0.368)
 
     nets = sorted(nets, key=blend)
     families = [net.recipe.estimator for net in nets]

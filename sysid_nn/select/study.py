@@ -117,7 +117,7 @@ def _acts_at_once(model: Model) -> bool:
 
 def _why_linear(best: Winner, board: Board) -> Iterator[str]:
     nets = [entry for entry in board.entries.values() if entry.recipe.is_nonlinear]
-    far_better = [e for e in nets if e.trials and e.score(1) < 0.5 * best.entry.score(1)]
+    far_better = [e for e in nets if e.trials and e.score(1).size < 0.5 * best.entry.score(1).size]
     if far_better:
         yield (
             f"It is linear, but the plant may not be: {far_better[0].recipe.name} did far better "
@@ -127,7 +127,9 @@ def _why_linear(best: Winner, board: Board) -> Iterator[str]:
         yield "It is linear: no nonlinear model that was tried did clearly better."
 
 
-def table_of(kept: Mapping[str, Winner], comparison: Comparison, board: Board) -> pd.DataFrame:
+def candidate_table(
+    kept: Mapping[str, Winner], comparison: Comparison, board: Board
+) -> pd.DataFrame:
     """Return every candidate: those that went through most folds first, then by selection score."""
     reported = {w.entry: comparison.fit.loc[w.final.name].mean() for w in kept.values()}
     roles = {winner.entry: role for role, winner in reversed(list(kept.items()))}

@@ -12,6 +12,7 @@ from sysid_nn.base.progress import no_progress_bars
 from sysid_nn.core.model import Model
 from sysid_nn.data.record import Data
 from sysid_nn.fit.probe import Probe
+from sysid_nn.fit.score import held_out, size_of
 from sysid_nn.select.candidates import LONG, Recipe
 
 _SET_ASIDE = 0.2
@@ -53,20 +54,17 @@ def folds_of(records: Sequence[Data], warmup: int, most: int) -> list[Fold]:
     The inputs all stay, so a slow plant's state is carried through a hidden stretch in training.
     Each held-out record begins `warmup` samples early where it can, so that all of it is scored.
     """
-    lengths, folds = list(map(len, records)), []
-    total = sum(lengths)
+    total, folds = sum(map(len, records)), []
     # Short stretches would flatter a drifting model, so a short record hides whole quarters.
-    n_parts = 8 if total >= 16 * warmup else 4
-    parts = np.split(np.arange(total) * n_parts // total, np.cumsum(lengths)[:-1])
-    for turn in (2, 1, 3, 0)[: 1 if total > LONG else most]:
-        training, held_out = [], []
-        for record, part in zip(records, parts, strict=True):
-            hidden = part % 4 == turn
+    for fold in range(1 if total > LONG else most):
+        training, pieces = [], []
+        masks = held_out([record.y for record in records], fold, 1 + (total >= 16 * warmup))
+        for record, (hidden,) in zip(records, map(np.transpose, masks), strict=True):
             if not hidden.all():
                 training.append(record.replace(y=np.where(hidden[:, None], np.nan, record.y)))
             held = (record[max(rows.start - warmup, 0) : rows.stop] for rows in stretches(hidden))
-            held_out += [piece for piece in held if len(piece) > warmup]
-        folds.append(Fold(training, held_out))
+            pieces += [piece for piece in held if len(piece) > warmup]
+        folds.append(Fold(training, pieces))
     return folds
 
 
@@ -90,12 +88,6 @@ class Scoring:
         (response,) = result.responses.values()
         errors = np.where(np.isnan(response), np.inf, response) - result.measured
         return np.where(result.scored[:, None], errors / self.spread, np.nan)
-
-
-def size_of(errors: Array) -> float:
-    """Return the mean over outputs of the RMS error."""
-    counts = np.maximum(np.sum(~np.isnan(errors), axis=0), 1)
-    return float(np.mean(np.sqrt(np.nansum(errors**2, axis=0) / counts)))
 
 
 class Trial(NamedTuple):

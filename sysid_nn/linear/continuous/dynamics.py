@@ -7,7 +7,8 @@ from functools import cached_property, partial
 import numpy as np
 
 from sysid_nn.base.arrays import Array, Mask
-from sysid_nn.core.dynamics import Trace
+from sysid_nn.core.dynamics import Run, Trace
+from sysid_nn.data.experiments import Segment
 from sysid_nn.linear.continuous.forms import Form
 from sysid_nn.linear.sampling import Rational
 
@@ -84,6 +85,11 @@ class PathDynamics:
         on_output, on_input = self._constants(parameters)
         own_level = state.sum() if self.at_rest and self.offset and self.form.integrates else 0.0
         return gains, on_output + gains[0] * on_input + own_level
+
+    def run_on(self, segment: Segment) -> Run:
+        """Return a segment's run, without the targets that are skipped."""
+        counted = np.arange(len(segment.y))[:, None] >= self.skipped
+        return Run(segment.u, np.where(counted, segment.y, np.nan), np.zeros(self.n_free_states))
 
     def trace(self, parameters: Array, state: Array, u: Array) -> Trace:
         """Run from `state`."""

@@ -10,27 +10,34 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from sysid_nn.base.arrays import Array, as_columns
+from sysid_nn.base.statistics import significant
 from sysid_nn.data.channels import quoted
 from sysid_nn.data.excitation import check_informative
-from sysid_nn.data.experiments import Experiments, Records, Scale, Segment, Signature, as_records
+from sysid_nn.data.experiments import (
+    Experiments,
+    Records,
+    Scale,
+    Segment,
+    Signature,
+    as_records,
+    of_output,
+)
 from sysid_nn.data.record import Data
 from sysid_nn.data.regressors import Regressors
 from sysid_nn.errors import DataError, SettingError, whole_number
 from sysid_nn.fit.covariance import covariance_at
+from sysid_nn.fit.error import training_of
 from sysid_nn.fit.estimator import Loss, estimator
 from sysid_nn.linear.continuous.dynamics import PathDynamics
 from sysid_nn.linear.continuous.forms import Coefficients, Form, Process
 from sysid_nn.linear.continuous.model import ProcessModel, TransferFunctionModel, unit_factors
-from sysid_nn.linear.continuous.search import PathFit, search_paths
+from sysid_nn.linear.continuous.search import PathFit, search_paths, values_in
 from sysid_nn.linear.continuous.unstable import ObservedPaths, unstable_fit
 from sysid_nn.linear.model import at_equilibrium
-from sysid_nn.linear.polynomial.pem import training_of
 
 Bounds: TypeAlias = Mapping[str, tuple[Any, Any]]
 # The least percent fit at which a constant input is believed to have been a step.
 _STEP_LIKE = 30.0
-# In units of chi-squared.
-_CLEAR_TREND = 25.0
 
 
 @estimator
@@ -139,29 +146,28 @@ def fit_paths(
     _check_dead_times(experiments, lower[..., -1], len(form.names))
     fits = []
     for i, name in enumerate(signature.outputs.names):
-        own = [Segment(u, y[:, [i]]) for u, y in segments]
+        own = of_output(segments, i)
         at_rest = PathDynamics(form, lower[i], upper[i], signature.dt, offset)
         may_be_moving = before is None and (lively or any(map(_moves_unforced, own)))
         fits.append(_fit_output(at_rest, own, may_be_moving, max_iterations, name))
     free = lower < upper
     count = int(free.sum()) + offset * len(fits)
     spread = signature.y_scale.spread
-    observed = any(isinstance(fit.dynamics, ObservedPaths) for fit in fits)
+    observed = any(isinstance(fit.structure, ObservedPaths) for fit in fits)
     focus = "prediction" if observed else "simulation"
-    training = training_of([fit[1:] for fit in fits], spread, focus, count)
+    training = training_of(fits, spread, focus, count)
     if assumed and training.fit.max() < _STEP_LIKE:
         raise DataError(
             f"The input {quoted(signature.inputs.names)} is constant, and the output shows no "
             "response to a step at the first sample. Use a record in which the input changes."
         )
     covariances = [
-        covariance_at(fit.problem, fit.solution.x)[: own.sum(), : own.sum()]
-        for fit, own in zip(fits, free, strict=True)
+        covariance_at(fit)[: own.sum(), : own.sum()] for fit, own in zip(fits, free, strict=True)
     ]
     note = "The input never changes, so it is taken to step from 0 at the start; see `before`."
     return {
         "signature": replace(_at_operating_point(experiments, fits), dt=0.0),
-        "values": np.array([fit.values for fit in fits]) * units,
+        "values": np.array([values_in(fit) for fit in fits]) * units,
         "free": free,
         "covariance": block_diag(*covariances) * np.outer(units[free], units[free]),
         "training": training,
@@ -188,7 +194,7 @@ def _moves_unforced(segment: Segment) -> bool:
     if len(seen := np.flatnonzero(~np.isnan(y))) < 6:
         return False
     trend = np.polynomial.Polynomial.fit(seen, y[seen], 2)(seen)
-    return bool(np.var(trend) * (len(seen) - 3) > _CLEAR_TREND * np.var(y[seen] - trend) + 1e-12)
+    return significant(np.var(trend) * (len(seen) - 3) / (np.var(y[seen] - trend) + 1e-13), 2)
 
 
 def checked_bounds(bounds: Bounds | None) -> dict[str, tuple[Any, Any]]:
@@ -281,13 +287,13 @@ def _at_operating_point(experiments: Experiments, fits: Sequence[PathFit]) -> Si
     """Return the signature about the first sample if that is at rest, else a nearby equilibrium."""
     signature = experiments.signature
     gains, levels = zip(
-        *(f.dynamics.static(f.parameters, f.problem.states(f.solution.x)[0]) for f in fits),
+        *(f.structure.static(f.parameters, f.problem.states(f.solution.x)[0]) for f in fits),
         strict=True,
     )
-    if all(fit.dynamics.at_rest for fit in fits):
+    if all(fit.structure.at_rest for fit in fits):
         centre = signature.y_scale.undo(np.array(levels))
         return signature.centred_on(signature.u_scale.centre, centre)
-    if not fits[0].dynamics.offset:
+    if not fits[0].structure.offset:
         return signature
     mean = np.concatenate([u for u, _ in experiments.segments]).mean(axis=0)
     signature = signature.centred_on(signature.u_scale.undo(mean), signature.y_scale.centre)

@@ -12,26 +12,28 @@ import numpy as np
 
 from sysid_nn.base.arrays import Array, bridged
 from sysid_nn.base.filtering import filtered, with_roots
+from sysid_nn.base.statistics import significant
 from sysid_nn.core.dynamics import Run, Trace
 from sysid_nn.data.excerpts import liveliest
 from sysid_nn.data.experiments import Segment
-from sysid_nn.data.lagged import affordable_depth, long_arx, whitener
+from sysid_nn.data.lagged import affordable_depth, long_arx
 from sysid_nn.fit.error import OutputError
 from sysid_nn.linear.continuous.dynamics import PathDynamics
 from sysid_nn.linear.continuous.forms import Coefficients
-from sysid_nn.linear.continuous.search import PathFit, descend, search_paths
+from sysid_nn.linear.continuous.search import PathFit, descend, search_paths, values_in
 from sysid_nn.linear.realization import observer
 from sysid_nn.linear.sampling import Delayed
 from sysid_nn.linear.statespace.subspace import Subspace
 
 # The logarithm of a growth over the record beyond which a simulation fit cannot find its way.
 _GROWTH = 3.0
-# In units of chi-squared.
-_SIGNIFICANT = 20.0
 
 
 class ObservedPaths(PathDynamics):
     """Paths from a free state, which are run on the inputs followed by the measured output."""
+
+    def run_on(self, segment: Segment) -> Run:
+        return super().run_on(segment)._replace(u=np.hstack(segment))
 
     def trace(self, parameters: Array, state: Array, u: Array) -> Trace:
         x = np.append(parameters, state)
@@ -56,7 +58,7 @@ class ObservedPaths(PathDynamics):
 
 def unstable_fit(stable: PathFit, segments: Sequence[Segment], limit: int) -> PathFit | None:
     """Return an unstable transfer function of the same order, if the data clearly prefers one."""
-    given, part = stable.dynamics, liveliest(segments)
+    given, part = stable.structure, liveliest(segments)
     form = Coefficients(given.form.n_poles + given.form.integrates, given.form.n_zeros)
     bar = np.exp(_GROWTH / max(len(y) for _, y in segments))
     if not (guesses := _unstable_roots(part, form.n_poles, bar, given.offset)):
@@ -67,20 +69,17 @@ def unstable_fit(stable: PathFit, segments: Sequence[Segment], limit: int) -> Pa
     if isinstance(given.form, Coefficients):
         lower, upper = given.lower, given.upper
     dynamics = ObservedPaths(form, lower, upper, given.dt, given.offset, at_rest=False)
-    runs = [Run(np.hstack(both), both.y, np.zeros(dynamics.n_free_states)) for both in segments]
-    problem = OutputError(dynamics, runs)
     starts = [
         dynamics.pack(values.clip(lower, upper))
         for roots in guesses
         for values in _starts(mirror, part, roots, limit)
     ]
-    found = PathFit(dynamics, problem, descend(dynamics, problem, starts, limit))
-    poles = np.concatenate([np.roots(form.rational(row).denominator) for row in found.values])
+    found = descend(OutputError.on(dynamics, segments), starts, limit)
+    poles = np.concatenate([np.roots(form.rational(row).denominator) for row in values_in(found)])
     if not (poles.real.max() > 0 and found.mean_square < stable.mean_square):
         return None
     # An observer also follows drift, so only what the errors' own past leaves open counts.
-    evidence = problem.n_counted * np.log(_surprise(stable) / _surprise(found))
-    return found if evidence > _SIGNIFICANT else None
+    return found if significant(found.score.whitened().gain_over(stable.score.whitened())) else None
 
 
 def _unstable_roots(
@@ -111,7 +110,7 @@ def _starts(
         Segment(u, np.where(np.isnan(y), np.nan, filtered(bridged(y)[:, 0], bottom, top)[:, None]))
         for u, y in segments
     ]
-    mirrored = search_paths(stable, passed, True, limit).values
+    mirrored = values_in(search_paths(stable, passed, True, limit))
     values = mirrored.copy()
     for row in values:
         path = stable.form.rational(row)
@@ -122,9 +121,3 @@ def _starts(
         row[:] = stable.form.nearest(path._replace(denominator=with_roots(poles)))
     alone = np.eye(len(values), dtype=bool)[: len(values) * (len(values) > 1), :, None]
     return [values, *np.where(alone, values, mirrored)]
-
-
-def _surprise(fit: PathFit) -> float:
-    errors = fit.problem.errors(fit.solution.x)[:, 0]
-    errors = errors[~np.isnan(errors)]
-    return float(np.mean(np.convolve(errors, whitener(errors), "valid") ** 2)) + 1e-20

@@ -11,6 +11,7 @@ from scipy import fft
 
 from sysid_nn.base.arrays import Array
 from sysid_nn.core.training import Training
+from sysid_nn.data.excerpts import liveliest
 from sysid_nn.data.excitation import check_informative
 from sysid_nn.data.experiments import Experiments, Records, Segment
 from sysid_nn.data.regressors import Regressors
@@ -29,7 +30,7 @@ from sysid_nn.linear.fir.priors import FAMILIES
 from sysid_nn.linear.fir.products import OutputRecord
 
 _SHORTEST = 70
-_PROBED_ROWS = 50_000
+_PROBED_ROWS = 25_000
 # A length that is chosen for the user keeps to these, for one output and for all.
 _USUAL_PER_OUTPUT, _USUAL_IN_ALL = 800, 2000
 # With a prior the input need not excite every lag, but one sine says nothing of the dynamics.
@@ -82,19 +83,24 @@ def impulseest(
 
     longest = length or _longest(records, n_ahead, kernels == ["none"])
     size = length or min(_SHORTEST + n_ahead, longest)
+    part = liveliest(segments, _PROBED_ROWS)
+    parts = [OutputRecord(part, output, int(nk)) for output in range(len(records))]
     while True:
         posed = [OutputFit(record, size, n_ahead, offset) for record in records]
         fits = [problem.fit(kernels) for problem in posed]
-        if size == longest or (wanted := max(map(_wanted, posed, fits, repeat(longest)))) <= size:
+        if (
+            size == longest
+            or (wanted := max(map(_wanted, posed, fits, parts, repeat(longest)))) <= size
+        ):
             return _model(experiments, list(map(OutputFit.finished, posed, fits)), int(nk), offset)
         size = min(wanted, longest)
 
 
-def _wanted(problem: OutputFit, fit: Fitted, longest: int) -> int:
+def _wanted(problem: OutputFit, fit: Fitted, part: OutputRecord, longest: int) -> int:
     """Return the length to try next, if it is more than the present one."""
 
     def probe(length: int) -> OutputFit:
-        return OutputFit(problem.record.head(_PROBED_ROWS), length, problem.n_ahead, problem.offset)
+        return OutputFit(part, length, problem.n_ahead, problem.offset)
 
     if problem.is_cut_short(fit):
         return 2 * problem.length

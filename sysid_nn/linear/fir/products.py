@@ -4,7 +4,6 @@ The columns are a constant, each input at each lag, then the output.
 """
 
 from collections.abc import Sequence
-from copy import copy
 
 import numpy as np
 from scipy import fft
@@ -35,14 +34,6 @@ class OutputRecord:
         self.position = np.arange(len(self.y)) - np.repeat(self.firsts, sizes)
         self.seen = ~np.isnan(self.y)
 
-    def head(self, count: int) -> "OutputRecord":
-        """Return the record up to where it has shown `count` outputs."""
-        stop, head = np.searchsorted(np.cumsum(self.seen), count) + 1, copy(self)
-        head.u, head.y, head.seen = self.u[:stop], self.y[:stop], self.seen[:stop]
-        head.position, head.firsts = self.position[:stop], self.firsts[self.firsts < stop]
-        head.sizes = np.diff(head.firsts, append=len(head.y))
-        return head
-
     def full(self, length: int) -> Mask:
         """Return which rows have an output and all their lags."""
         return self.seen & (self.position >= length - 1)
@@ -64,12 +55,7 @@ class OutputRecord:
         first = self.firsts[segment]
         positions = np.flatnonzero(self.seen[first : first + min(self.sizes[segment], length - 1)])
         known = positions[:, None, None] >= np.arange(length)
-        lags = np.where(known, self._lagged(first + positions, length), past[:, None])
+        measured = self.u.take(first + positions[:, None] - np.arange(length), axis=0, mode="clip")
+        lags = np.where(known, measured.transpose(0, 2, 1), past[:, None])
         columns = np.ones(len(lags)), lags.reshape(len(lags), len(past) * length)
         return positions, np.column_stack([*columns, self.y[first + positions]])
-
-    def _lagged(self, rows: Indices, length: int) -> Array:
-        """Return the inputs (rows, nu, length) at and before these rows."""
-        return self.u.take(rows[:, None] - np.arange(length), axis=0, mode="clip").transpose(
-            0, 2, 1
-        )

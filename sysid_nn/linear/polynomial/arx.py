@@ -14,12 +14,13 @@ from sysid_nn.data.experiments import Experiments, Records, Segment, Signature
 from sysid_nn.data.regressors import Lags, Orders, Regressors, Taps
 from sysid_nn.errors import DataError
 from sysid_nn.fit.covariance import inverse
-from sysid_nn.fit.estimator import Loss, estimator
+from sysid_nn.fit.estimator import Loss, estimator, separate_orders
 from sysid_nn.linear.model import at_equilibrium
 from sysid_nn.linear.polynomial.model import PolynomialModel, in_units
 
 
 @estimator
+@separate_orders
 def arx(
     data: Records,
     na: Orders | None = None,

@@ -10,13 +10,14 @@ from sysid_nn.base import formatting
 from sysid_nn.base.arrays import Array, Indices, bridged
 from sysid_nn.base.filtering import reflected_inside, with_roots
 from sysid_nn.data.excitation import check_informative
-from sysid_nn.data.experiments import Experiments, Records, Segment
+from sysid_nn.data.experiments import Experiments, Records, Segment, of_output
 from sysid_nn.data.lagged import gram_of, long_arx
 from sysid_nn.data.regressors import Orders, Regressors, order_matrix
 from sysid_nn.errors import DataError, SettingError
-from sysid_nn.fit.estimator import Loss, estimator
+from sysid_nn.fit.error import OutputError
+from sysid_nn.fit.estimator import Loss, estimator, separate_orders
 from sysid_nn.linear.polynomial.model import PolynomialModel
-from sysid_nn.linear.polynomial.pem import fit_polynomials, posed
+from sysid_nn.linear.polynomial.pem import fit_polynomials
 from sysid_nn.linear.polynomial.predictor import Predictor
 from sysid_nn.linear.polynomial.steiglitz import steiglitz_mcbride
 
@@ -24,6 +25,7 @@ _NO_INPUT = np.zeros(0, dtype=np.int64)
 
 
 @estimator
+@separate_orders
 def oe(
     data: Records,
     nb: Orders,
@@ -43,15 +45,28 @@ def oe(
     >>> oe(datasets.mr_damper(), nb=4, nf=2, nk=1).name
     'OE [4 2 1]'
     """
-    experiments = Experiments.of(data, centred=offset)
+    return fit_oe(Experiments.of(data, centred=offset), nb, nf, nk, offset, max_iterations)
+
+
+def fit_oe(
+    experiments: Experiments,
+    nb: Orders,
+    nf: Orders,
+    nk: Orders,
+    offset: bool = True,
+    max_iterations: int = 100,
+    noise_order: int = 0,
+) -> PolynomialModel:
+    """Do what `oe` does, for other estimators; with a `noise_order`, what `bj` does."""
     if not experiments.n_inputs:
         raise DataError("An OE model needs an input. For a plain time series use arx or armax.")
     b, f, k = checked_paths(experiments, nb, nf, nk)
     if not b.any():
         raise SettingError("With nb = 0 no input acts, so there is nothing to fit. Raise nb.")
-    predictors = [Predictor(b[i], f[i], k[i], offset, output=i) for i in range(len(b))]
+    noise, starts = ((), noise_order, noise_order), _bj_starts if noise_order else path_starts
+    predictors = [Predictor(b[i], f[i], k[i], offset, *noise, i) for i in range(len(b))]
     structure = f"OE {formatting.orders(b, f, k)}"
-    return fit_polynomials(experiments, predictors, path_starts, structure, max_iterations)
+    return fit_polynomials(experiments, predictors, starts, structure, max_iterations)
 
 
 def checked_paths(experiments: Experiments, nb: Orders, nf: Orders, nk: Orders) -> list[Indices]:
@@ -70,7 +85,7 @@ def path_starts(predictor: Predictor, segments: Sequence[Segment]) -> list[Array
     nb, order = predictor.nb, int(predictor.nf.max())
     inputs = np.repeat(np.arange(len(nb)), nb)
     lags = np.concatenate([nk + np.arange(n) for n, nk in zip(nb, predictor.nk, strict=True)])
-    own = [Segment(u, y[:, [predictor.output]]) for u, y in segments]
+    own = of_output(segments, predictor.output)
     starts = []
     for guess in steiglitz_mcbride(own, order, inputs, lags, predictor.offset):
         parameters: list[float] = []
@@ -87,6 +102,7 @@ def path_starts(predictor: Predictor, segments: Sequence[Segment]) -> list[Array
 
 
 @estimator
+@separate_orders
 def armax(
     data: Records,
     na: Orders,
@@ -124,6 +140,7 @@ def armax(
 
 
 @estimator
+@separate_orders
 def bj(
     data: Records,
     nb: Orders,
@@ -204,7 +221,7 @@ def _bj_starts(predictor: Predictor, segments: Sequence[Segment]) -> list[Array]
         for guess in path_starts(plant, white)[-2:] if white else []:
             paths = [path._replace(constant=0.0) for path in plant.equation(guess).paths]
             guesses.append(plant.pack(plant.equation(guess)._replace(paths=paths, constant=0.0)))
-    problem = posed(plant, segments)
+    problem = OutputError.on(plant, segments)
     arma = Predictor(_NO_INPUT, _NO_INPUT, _NO_INPUT, False, (predictor.nd,), predictor.nc)
     starts = []
     for guess in guesses:

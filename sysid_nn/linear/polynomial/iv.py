@@ -16,15 +16,17 @@ from sysid_nn.data.lagged import convolved, gram_of, whitener
 from sysid_nn.data.regressors import Orders, Regressors, Taps
 from sysid_nn.errors import DataError, SettingError
 from sysid_nn.fit.covariance import inverse
-from sysid_nn.fit.estimator import Loss, estimator
+from sysid_nn.fit.estimator import Loss, estimator, separate_orders
 from sysid_nn.linear.polynomial.arx import equation_model, one_step_fit, polynomials_of
 from sysid_nn.linear.polynomial.model import PolynomialModel, realization_of
 from sysid_nn.linear.polynomial.pem import padded
+from sysid_nn.linear.realization import with_poles_within
 
 _ROUNDS = 5
 
 
 @estimator
+@separate_orders
 def iv(
     data: Records,
     na: Orders,
@@ -119,11 +121,10 @@ def _equation_errors(
 
 
 def _noise_free(segments: Sequence[Segment], taps: Taps, gains: Array) -> list[Array]:
-    """Return the model's responses; its poles are drawn in if need be, to keep them bounded."""
-    a, b = polynomials_of(taps, gains, segments[0].u.shape[1])
-    if (radius := realization_of(a, b).radius) > 1:
-        a = a * radius ** (-2.0 * np.arange(a.shape[2]))
-    plant = realization_of(a, b)
+    """Return the model's responses; its poles are mirrored if need be, to keep them bounded."""
+    plant = with_poles_within(
+        realization_of(*polynomials_of(taps, gains, segments[0].u.shape[1])), 1
+    )
     return [plant.run(np.zeros(len(plant.A)), u) for u, _ in segments]
 
 

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sysid_nn.base.arrays import Array, Indices
+from sysid_nn.base.arrays import Array, Indices, bridged
 from sysid_nn.base.filtering import delayed_columns, filtered, pulse, root_radius
-from sysid_nn.core.dynamics import Trace
+from sysid_nn.core.dynamics import Run, Trace
+from sysid_nn.data.experiments import Segment
 
 _ONE = np.ones(1)
 
@@ -90,6 +91,14 @@ class Predictor:
             parts += [[path.constant]] * self.path_offset
         parts += [*equation.a, equation.c[1:], equation.d[1:]]
         return np.concatenate(parts + [[equation.constant]] * (self.offset - self.path_offset))
+
+    def run_on(self, segment: Segment) -> Run:
+        """Return the run of its own output on a segment."""
+        u, y = segment
+        target = y[:, [self.output]]
+        target[: self.skipped] = np.nan
+        signals = np.hstack([u, bridged(y)]) if self.feeds_back else u
+        return Run(signals, target, np.zeros(self.n_free_states))
 
     def radius(self, parameters: Array) -> float:
         """Return the magnitude of the slowest root of any F."""

@@ -7,10 +7,12 @@ import numpy as np
 from numba import uint64
 from scipy.linalg import null_space
 
-from sysid_nn.base.arrays import Array, Indices, Mask, row_blocks
+from sysid_nn.base.arrays import Array, Indices, Mask, bridged, row_blocks
 from sysid_nn.base.compiled import INDICES, compiled, reads, writes
-from sysid_nn.core.dynamics import Trace
-from sysid_nn.linear.realization import Realization, predictor_radius, showing_states
+from sysid_nn.core.dynamics import Run, Trace
+from sysid_nn.data.experiments import Segment
+from sysid_nn.linear.realization import Realization, predictor_radius, showing_states, table_of
+from sysid_nn.linear.statespace.n4sid import with_constant
 
 
 @compiled(reads(2), reads(2), reads(2), reads(2), INDICES, writes(3), writes(2))
@@ -52,20 +54,36 @@ class Innovations:
     """The `free` entries of `[A B K; C D 0]` as parameters; the others stay as in `model`.
 
     With a K it is a predictor, run on the inputs followed by the measured outputs. The outputs are
-    NaN if that predictor is unstable, or if A has a pole beyond `limit`.
+    NaN if that predictor is unstable, or if A has a pole beyond `limit`. It is fitted to the
+    outputs times their `weights`.
     """
 
-    def __init__(self, model: Realization, free: Mask, limit: float = np.inf) -> None:
-        self.table, self.free, self.limit = table_of(model), free, limit
+    def __init__(
+        self, model: Realization, free: Mask, limit: float = np.inf, weights: Array | None = None
+    ) -> None:
+        self.weights = np.ones(len(model.C)) if weights is None else weights
+        self.table, self.free, self.limit = table_of(self._weighted(model, 1)), free, limit
         self.n_free_states, self.n_inputs = model.B.shape
         self.predicts = model.K is not None
 
     def pack(self, model: Realization) -> Array:
         """Return a model's parameters."""
-        return table_of(model)[self.free]
+        return table_of(self._weighted(model, 1))[self.free]
+
+    def unpack(self, parameters: Array) -> Realization:
+        """Undo `pack`."""
+        return self._weighted(self.model(parameters), -1)
+
+    def _weighted(self, model: Realization, power: int) -> Realization:
+        return model.rescaled(np.ones(model.B.shape[1]), self.weights**power)
+
+    def run_on(self, segment: Segment) -> Run:
+        """Return a segment's run; the last input is the constant 1."""
+        u, y = with_constant(segment.u), segment.y * self.weights
+        return Run(np.hstack([u] + [bridged(y)] * self.predicts), y, np.zeros(self.n_free_states))
 
     def model(self, parameters: Array) -> Realization:
-        """Undo `pack`."""
+        """Return the model of the weighted outputs."""
         table, nx = self.table.copy(), self.n_free_states
         table[self.free] = parameters
         a, b, k = np.hsplit(table[:nx], [nx, nx + self.n_inputs])
@@ -83,9 +101,8 @@ class Innovations:
         gain = m.K
 
         def pull_back(slopes: Array) -> Array:
-            return self.pack(
-                Realization(slopes, 0 * m.B, -gain.T @ slopes, 0 * m.D, -slopes @ m.C.T)
-            )
+            on_each = Realization(slopes, 0 * m.B, -gain.T @ slopes, 0 * m.D, -slopes @ m.C.T)
+            return table_of(on_each)[self.free]
 
         return m.A - gain @ m.C, pull_back
 
@@ -136,10 +153,3 @@ class Innovations:
             out = np.empty((count * ny, len(wanted)))
             _slopes(*matrices, np.ascontiguousarray(block), wanted, z, out)
             yield out
-
-
-def table_of(model: Realization) -> Array:
-    """Return `[A B K; C D 0]`, without the last columns if there is no K."""
-    gain = np.zeros((len(model.A), 0)) if model.K is None else model.K
-    bottom = np.hstack([model.C, model.D, np.zeros((len(model.C), gain.shape[1]))])
-    return np.vstack([np.hstack([model.A, model.B, gain]), bottom])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from sysid_nn.core.training import Training
 from sysid_nn.data.excerpts import liveliest
 from sysid_nn.data.excitation import check_informative
 from sysid_nn.data.experiments import Experiments, Records, Segment
-from sysid_nn.data.feedback import counters_at_once
+from sysid_nn.data.feedback import controlled_inputs
 from sysid_nn.data.lagged import Lagged, affordable_depth
 from sysid_nn.data.regressors import Regressors
 from sysid_nn.errors import DataError, SettingError, one_of, whole_number
@@ -44,11 +44,12 @@ class SubspaceModel(NamedTuple):
 class SubspaceSearch(NamedTuple):
     """All candidates, best first, and what the data showed.
 
-    `least_misfit` is the log of each output's one-step variance under a long ARX model.
+    `least_misfit` is the log of each output's one-step variance under a long ARX model. The
+    test for `feedback` is made only if it is asked for.
     """
 
     candidates: list[SubspaceModel]
-    feedback: bool
+    feedback: Callable[[], np.bool_]
     feedthrough: bool
     unstable: bool
     least_misfit: Array
@@ -118,11 +119,10 @@ def search(
     regressors = Regressors(lags * np.eye(ny, dtype=int), lags, 0 if feedthrough else 1)
     check_informative(experiments, regressors.taps(signature.inputs, signature.outputs))
     lagged = Lagged(segments, longest, offset)
-    depth, feedback = lagged.best_depth(longest), lagged.shows_feedback(longest)
+    depth, feedback = lagged.best_depth(longest), cache(lambda: controlled_inputs(segments).any())
     if feedthrough is None:
         known = lagged.at(1, depth)
-        feedthrough = not feedback and lagged.helps(lagged.outputs(0), known, lagged.inputs(0))
-        feedthrough = feedthrough and not counters_at_once(segments).any()
+        feedthrough = lagged.helps(lagged.outputs(0), known, lagged.inputs(0)) and not feedback()
     tried = (depth, 2 * depth + 2) if depth < 0.6 * _LONGEST_HORIZON else (2 * depth,)
     horizons = {int(np.clip(each, shortest, longest)) for each in tried}
     subspaces = [

@@ -2,48 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
-from sysid_nn.base.arrays import Array, bridged
-from sysid_nn.core.dynamics import Run, fit_state
+from sysid_nn.base.arrays import Array
+from sysid_nn.base.statistics import significant
+from sysid_nn.core.dynamics import fit_state
 from sysid_nn.data.excerpts import liveliest
 from sysid_nn.data.experiments import Experiments, Records, Segment
-from sysid_nn.data.feedback import counters_at_once
 from sysid_nn.errors import MOST_UNKNOWNS, DataError, one_of, whole_number, within_limit
 from sysid_nn.fit.covariance import covariance_at
-from sysid_nn.fit.error import OutputError
+from sysid_nn.fit.error import Fit, OutputError, training_of
 from sysid_nn.fit.estimator import Loss, estimator
 from sysid_nn.fit.memory import fit_fading, forgetful, memory
-from sysid_nn.fit.starts import best_of, starts_from_part
-from sysid_nn.linear.polynomial.pem import refilled, training_of
+from sysid_nn.fit.starts import best_of, fit_by_parts, refilled
 from sysid_nn.linear.realization import (
     Realization,
     observer,
     predictor_radius,
+    table_of,
     with_poles_within,
     with_stable_predictor,
 )
 from sysid_nn.linear.reduction import reduced
-from sysid_nn.linear.statespace.innovations import Innovations, table_of
+from sysid_nn.linear.statespace.innovations import Innovations
 from sysid_nn.linear.statespace.model import StateSpaceModel
 from sysid_nn.linear.statespace.n4sid import (
-    SubspaceModel,
-    SubspaceSearch,
     n_parameters,
     search,
     with_constant,
 )
-from sysid_nn.metrics import correlation_time
-from sysid_nn.optimize.minimize import Solution, minimize
+from sysid_nn.optimize.minimize import minimize
 
 _TOLERANCE = 1e-6
-# In units of chi-squared.
-_SIGNIFICANT = 20.0
 _TRIAL_ITERATIONS = 30
 _ORDERS_AHEAD = 4
 _CAUTIOUS = 1e-2
@@ -51,31 +46,6 @@ _CAUTIOUS = 1e-2
 _AHEAD = 0.5
 # The final held-out error over the least on the way.
 _OVERFITTED = 1.15
-
-
-class _Fit(NamedTuple):
-    """A finished search, in which each output was multiplied by its weight."""
-
-    dynamics: Innovations
-    problem: OutputError
-    solution: Solution
-    weights: Array
-
-    @property
-    def model(self) -> Realization:
-        return self.model_at(self.problem.parameters(self.solution.x))
-
-    def model_at(self, parameters: Array) -> Realization:
-        weighted = self.dynamics.model(parameters)
-        return weighted.rescaled(np.ones(weighted.B.shape[1]), 1 / self.weights)
-
-    @property
-    def errors(self) -> Array:
-        return self.problem.errors(self.solution.x)
-
-    @property
-    def misfit(self) -> float:
-        return self.problem.n_counted * float(np.log(self.solution.cost + 1e-300))
 
 
 @estimator
@@ -105,95 +75,103 @@ def ssest(
     experiments = Experiments.of(data, centred=offset)
     if focus == "simulation" and not experiments.n_inputs:
         raise DataError("A time series has no input to simulate from. Use focus='prediction'.")
-    # LM moves every entry of the matrices, though some of those moves only mix the states.
-    size = whole_number("order", 1 if order is None else order, 1)
-    ny, nu = experiments.n_outputs, experiments.n_inputs
-    entries = (size + ny) * (size + nu + 1) + size * ny
-    within_limit(entries, MOST_UNKNOWNS, "unknowns", "Lower the order, or use n4sid")
-    found = search(experiments, order, None, feedthrough, offset)
-    refiner = _Refiner(experiments.segments, found, offset, max_iterations)
-    best, fit = found.candidates[0], None
+    refiner = Refiner(experiments, order, feedthrough, offset, max_iterations)
+    found, fit = refiner.found, None
     if focus == "prediction" or not experiments.n_inputs:
-        fit = refiner.predicting(best)
-    elif focus is None:
-        feedback = found.feedback or counters_at_once(experiments.segments).any()
+        fit = refiner.predicting()
+    elif focus is None and (found.unstable or found.feedback()):
         # The plain fit decides: a pole that it sends to the unit circle is a sign of drift.
-        fit = refiner.predicting(best, charged=False) if feedback or found.unstable else None
-        if fit and not (fit.model.radius > 1 or (feedback and refiner.is_complete(fit))):
+        fit = refiner.predicting(charged=False)
+        if not (model_of(fit).radius > 1 or (found.feedback() and refiner.is_complete(fit))):
             fit = None
-        elif fit and memory(fit.problem, predictor_radius(fit.model)) >= 1:
-            fit = refiner.predicting(best)
-    if fit is None:
-        fit = refiner.simulating(len(best.model.A) if order else refiner.order_to_simulate())
-    model, parameters = fit.model, fit.problem.parameters(fit.solution.x)
+        elif memory(fit.problem, predictor_radius(model_of(fit))) >= 1:
+            fit = refiner.predicting()
+    fit = fit or refiner.simulating(order or refiner.order_to_simulate())
+    model, structure = model_of(fit), fit.structure
     training = training_of(
-        [(fit.problem, fit.solution)],
-        experiments.signature.y_scale.spread / fit.weights,
+        [fit],
+        experiments.signature.y_scale.spread / structure.weights,
         "simulation" if model.K is None else "prediction",
         n_parameters(model, found.feedthrough, offset),
     )
-    covariance = covariance_at(fit.problem, fit.solution.x, fit.dynamics.directions(parameters))
     return StateSpaceModel.from_affine(
         experiments.signature,
         refiner.with_noise_model(model) if model.K is None else model,
         training=training,
-        singular_values=best.subspace.correlations,
-    ).with_covariance(covariance, fit.model_at)
+        singular_values=found.candidates[0].subspace.correlations,
+    ).with_covariance(covariance_at(fit, structure.directions(fit.parameters)), structure.unpack)
 
 
-class _Refiner:
-    """Improves subspace models on one set of data."""
+def model_of(fit: Fit[Innovations]) -> Realization:
+    """Return a fit's model; its last input is the constant 1."""
+    return fit.structure.unpack(fit.parameters)
+
+
+class Refiner:
+    """Finds subspace models of one set of data, and improves them."""
 
     def __init__(
-        self, segments: Sequence[Segment], found: SubspaceSearch, offset: bool, max_iterations: int
+        self,
+        experiments: Experiments,
+        order: int | None,
+        feedthrough: bool | None,
+        offset: bool = True,
+        max_iterations: int = 100,
     ) -> None:
-        self.segments, self.found = segments, found
-        self.offset, self.max_iterations = offset, max_iterations
+        # LM moves every entry of the matrices, though some of those moves only mix the states.
+        size = whole_number("order", 1 if order is None else order, 1)
+        entries = (size + experiments.n_outputs) * (2 * size + experiments.n_inputs + 1) - size**2
+        within_limit(entries, MOST_UNKNOWNS, "unknowns", "Lower the order, or use n4sid")
+        self.found = search(experiments, order, None, feedthrough, offset)
+        self.segments, self.offset, self.limit = experiments.segments, offset, max_iterations
         self._starts: dict[int, list[Realization]] = {}
 
-    def predicting(self, start: SubspaceModel, charged: bool = True) -> _Fit:
+    def predicting(self, charged: bool = True) -> Fit[Innovations]:
         """Minimise the one-step error. Instability is kept only if it fits significantly better.
 
         A predictor is `charged` for a long memory.
         """
-        weights = np.sqrt(start.variances.min() / start.variances)
+        start = self.found.candidates[0]
 
-        def fitted(model: Realization, limit: float) -> _Fit:
-            model = model.rescaled(np.ones(model.B.shape[1]), weights)
-            dynamics = self._dynamics(model, limit)
-            plain = partial(best_of, max_iterations=self.max_iterations, tolerance=_TOLERANCE)
-            solve = partial(_descend, dynamics, self.max_iterations, _TOLERANCE)
-            return self._fit(dynamics, [dynamics.pack(model)], weights, solve if charged else plain)
+        def solve(problem: OutputError[Innovations], starts: list[Array]) -> Fit[Innovations]:
+            fit = best_of(problem, starts, self.limit, _TOLERANCE)
+            return forgetful(fit, starts, self.limit) if charged else fit
+
+        def fitted(model: Realization, radius: float) -> Fit[Innovations]:
+            form = self._dynamics(model, radius, np.sqrt(start.variances.min() / start.variances))
+            fit = fit_by_parts(form, self.segments, lambda _: [form.pack(model)], solve)
+            return refilled(fit, solve, form.n_inputs)
 
         free = fitted(start.model, np.inf)
-        if free.model.radius <= 1 or free.solution.cost < 1e-20:
+        if model_of(free).radius <= 1 or free.solution.cost < 1e-20:
             return free
-        stable = fitted(with_stable_predictor(with_poles_within(free.model, 0.9999)), 1.0)
-        evidence = (stable.misfit - free.misfit) / correlation_time(free.errors)
-        return free if self.found.unstable and evidence > _SIGNIFICANT else stable
+        stable = fitted(with_stable_predictor(with_poles_within(model_of(free), 0.9999)), 1.0)
+        shown = self.found.unstable and significant(free.score.gain_over(stable.score))
+        return free if shown else stable
 
-    def is_complete(self, fit: _Fit) -> bool:
+    def is_complete(self, fit: Fit[Innovations]) -> bool:
         """Return whether the model predicts as well as a long ARX model, to within chance.
 
         One with a long memory does not count: its slow pole may only trace this record's drift.
         """
-        if memory(fit.problem, fit.model.radius) >= 1:
+        if memory(fit.problem, model_of(fit).radius) >= 1:
             return False
-        errors = fit.errors / fit.weights
+        errors = fit.score.errors / fit.structure.weights
         excess = np.log(np.nanmean(errors**2, axis=0) + 1e-10) - self.found.least_misfit
-        return bool(len(errors) * excess.sum() < _SIGNIFICANT)
+        return not significant(len(errors) * excess.sum())
 
-    def simulating(self, order: int) -> _Fit:
+    def simulating(self, order: int) -> Fit[Innovations]:
         """Minimise the simulation error, but stop early if going on would overfit."""
         models, errors = self._plants(order), self._rehearsal(order)
-        dynamics = self._dynamics(models[0], np.inf)
+        dynamics = self._dynamics(models[0])
         calm = dynamics.pack(with_poles_within(models[0], 0.9))
 
-        def solve(problem: OutputError, starts: list[Array]) -> Solution:
+        def solve(problem: OutputError[Any], starts: list[Array]) -> Fit[Innovations]:
             if errors[-1] <= _OVERFITTED * errors.min() + 1e-6:
-                limit = self.max_iterations
-                return fit_fading(problem, starts, dynamics.radius, limit, _TOLERANCE, calm=calm)
-            limit = min(max(int(errors.argmin()), 1), self.max_iterations)
+                return fit_fading(
+                    problem, starts, dynamics.radius, self.limit, _TOLERANCE, calm=calm
+                )
+            limit = min(max(int(errors.argmin()), 1), self.limit)
             path: list[Array] = []
             descend = partial(minimize, problem, problem.unknowns(starts[0]), damping=_CAUTIOUS)
             stopped = descend(max_iterations=limit, watch=path.append)
@@ -201,10 +179,11 @@ class _Refiner:
             stable = [dynamics.radius(problem.parameters(x)) < 1 for x in path]
             if not all(stable):
                 stopped = descend(max_iterations=stable.index(False))
-            return replace(stopped, stop="stopped early: held-out samples were fitted worse later")
+            stop = "stopped early: held-out samples were fitted worse later"
+            return Fit(problem, replace(stopped, stop=stop))
 
         starts = [dynamics.pack(model) for model in models]
-        return self._fit(dynamics, starts, np.ones(len(models[0].C)), solve)
+        return fit_by_parts(dynamics, self.segments, lambda _: starts, solve)
 
     def order_to_simulate(self) -> int:
         """Return the lowest order that does about as well on held-out samples as any."""
@@ -236,31 +215,13 @@ class _Refiner:
         return self._starts[order]
 
     def _rehearsal(self, order: int) -> Array:
-        """Fit without the last third of each segment; return the error there at each step."""
-        part, plant = liveliest(self.segments), self._plants(order)[0]
-        dynamics, weights = self._dynamics(plant, np.inf), np.ones(len(plant.C))
-        early = [np.arange(len(y)) < 2 * len(y) / 3 for _, y in part]
-        known = [Segment(u[rows], y[rows]) for (u, y), rows in zip(part, early, strict=True)]
-        problem, whole = _posed(dynamics, known, weights), _posed(dynamics, part, weights)
-        held = ~np.concatenate(early)[:, None] & ~np.isnan(whole.targets)
-        errors = []
-
-        def score(x: Array) -> None:
-            with np.errstate(all="ignore"):
-                squares = np.where(held, whole.errors(x) ** 2, 0.0).sum(axis=0)
-            errors.append(np.sqrt(squares / np.maximum(held.sum(axis=0), 1)).mean())
-
-        score(start := problem.unknowns(dynamics.pack(plant)))
-        minimize(
-            problem,
-            start,
-            max_iterations=_TRIAL_ITERATIONS,
-            tolerance=1e-4,
-            damping=_CAUTIOUS,
-            floor=1e-20,
-            watch=score,
-        )
-        return np.nan_to_num(errors, nan=np.inf)
+        """Fit without the last quarter of the targets; return the error there at each step."""
+        dynamics = self._dynamics(plant := self._plants(order)[0])
+        kept, aside = OutputError.on(dynamics, liveliest(self.segments)).split(2, 1)
+        path = [kept.unknowns(dynamics.pack(plant))]
+        cautiously = partial(minimize, tolerance=1e-4, damping=_CAUTIOUS, floor=1e-20)
+        cautiously(kept, path[0], max_iterations=_TRIAL_ITERATIONS, watch=path.append)
+        return np.array([aside.rms(x) for x in path])
 
     def with_noise_model(self, plant: Realization) -> Realization:
         """Return the plant with the K that predicts best."""
@@ -268,39 +229,18 @@ class _Refiner:
         free = np.zeros(table_of(model).shape, dtype=bool)
         free[: len(plant.A), -len(plant.C) :] = True
         dynamics = Innovations(model, free)
-        problem = _posed(dynamics, liveliest(self.segments), np.ones(len(plant.C)))
-        solution = _descend(dynamics, _TRIAL_ITERATIONS, 1e-4, problem, [dynamics.pack(model)])
-        return dynamics.model(problem.parameters(solution.x))
+        problem, starts = OutputError.on(dynamics, liveliest(self.segments)), [dynamics.pack(model)]
+        fit = best_of(problem, starts, _TRIAL_ITERATIONS, 1e-4)
+        return model_of(forgetful(fit, starts, _TRIAL_ITERATIONS))
 
-    def _dynamics(self, model: Realization, limit: float) -> Innovations:
+    def _dynamics(
+        self, model: Realization, limit: float = np.inf, weights: Array | None = None
+    ) -> Innovations:
         free, (nx, n_inputs) = np.ones(table_of(model).shape, dtype=bool), model.B.shape
         constant = nx + n_inputs - 1
         free[nx:, nx:constant], free[nx:, constant:] = self.found.feedthrough, False
         free[:, constant] = self.offset
-        return Innovations(model, free, limit)
-
-    def _fit(
-        self,
-        dynamics: Innovations,
-        starts: list[Array],
-        weights: Array,
-        solve: Callable[[OutputError, list[Array]], Solution],
-    ) -> _Fit:
-        def pose(segments: Sequence[Segment]) -> OutputError:
-            return _posed(dynamics, segments, weights)
-
-        problem = pose(self.segments)
-        solution = solve(problem, starts_from_part(self.segments, pose, lambda _: starts, solve))
-        if dynamics.predicts:
-            solution = refilled(problem, solution, solve, dynamics.n_inputs)
-        return _Fit(dynamics, problem, solution, weights)
-
-
-def _descend(
-    predictor: Innovations, limit: int, tolerance: float, problem: OutputError, starts: list[Array]
-) -> Solution:
-    found = best_of(problem, starts, limit, tolerance)
-    return forgetful(problem, predictor, found, starts, limit)
+        return Innovations(model, free, limit, weights)
 
 
 @np.errstate(all="ignore")
@@ -311,11 +251,3 @@ def _free_run_cost(plant: Realization, segments: Sequence[Segment]) -> float:
         errors = plant.run(fit_state(plant.system, inputs, y, None), inputs) - y
         cost += np.sum(errors[~np.isnan(y)] ** 2)
     return float(cost)
-
-
-def _posed(dynamics: Innovations, segments: Sequence[Segment], weights: Array) -> OutputError:
-    runs = []
-    for u, y in segments:
-        signals = [with_constant(u)] + [bridged(y) * weights] * dynamics.predicts
-        runs.append(Run(np.hstack(signals), y * weights, np.zeros(dynamics.n_free_states)))
-    return OutputError(dynamics, runs)
