@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from html import escape
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from sysid_nn.base.arrays import Array, Mask, delayed
-from sysid_nn.base.formatting import by_name
+from sysid_nn.base.formatting import Printable, by_name
 from sysid_nn.core.model import Model
 from sysid_nn.data.channels import Channels
 from sysid_nn.data.experiments import Records, aligned, as_records, unbroken
@@ -28,8 +27,8 @@ Models: TypeAlias = Model | Sequence[Model] | Mapping[str, Model]
 _ROUNDING = 2e-5
 
 
-@dataclass(frozen=True, eq=False)
-class Comparison:
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison(Printable):
     """Scores with a row a model and a column an output, and the signals behind them.
 
     `measured` and each of `responses` are (N, ny), experiments end to end, and `scored` marks the
@@ -92,12 +91,8 @@ class Comparison:
             return f"diverged at sample {self.diverged[name]}"
         return "undefined" if np.isnan(fit) else f"{fit:.2f}%" if fit > -1e5 else f"{fit:.2g}%"
 
-    def __repr__(self) -> str:
-        return "\n".join([self.method, self.table().to_string(), *self._notes()])
-
-    def _repr_html_(self) -> str:
-        notes = "".join(f"<p>{escape(note)}</p>" for note in self._notes())
-        return f"<p>{self.method}</p>{self.table().to_html()}{notes}"
+    def _parts(self) -> list[Any]:
+        return [self.method, self.table(), *self._notes()]
 
 
 @plain_options

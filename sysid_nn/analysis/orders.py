@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice, product
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from sysid_nn.analysis.delays import delayest
+from sysid_nn.base.formatting import Printable
 from sysid_nn.base.statistics import information
 from sysid_nn.base.threads import public
 from sysid_nn.data.excitation import check_consecutive
@@ -30,8 +31,8 @@ _MOST_LAGS = 2000
 _MOST_STRUCTURES = 100_000
 
 
-@dataclass(frozen=True, eq=False)
-class OrderSearch:
+@dataclass(frozen=True, eq=False, repr=False)
+class OrderSearch(Printable):
     """`table` has a row for each ARX structure, best first by `criterion`; `model` is the best."""
 
     table: pd.DataFrame
@@ -54,15 +55,13 @@ class OrderSearch:
             self.table["parameters"].to_numpy(), self.table["loss"].to_numpy(), chosen
         )
 
-    def __repr__(self) -> str:
-        return f"{self._title}\n{self.table.head().to_string(index=False)}"
+    _table_style: ClassVar[dict[str, Any]] = {"index": False}
 
-    def _repr_html_(self) -> str:
-        return f"<p>{self._title}</p>{self.table.head().to_html(index=False)}"
-
-    @property
-    def _title(self) -> str:
-        return f"The best of {len(self.table)} ARX structures, by {self.criterion}"
+    def _parts(self) -> list[Any]:
+        return [
+            f"The best of {len(self.table)} ARX structures, by {self.criterion}",
+            self.table.head(),
+        ]
 
 
 @public

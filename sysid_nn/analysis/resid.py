@@ -1,8 +1,7 @@
 """`resid`: whether anything that a model could have explained is left in its errors."""
 
 from dataclasses import dataclass
-from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -10,6 +9,7 @@ import pandas as pd
 from sysid_nn.analysis.criteria import trained_errors, trained_horizon
 from sysid_nn.analysis.error_tests import EXACT, Dependence, ErrorTests, curves_of
 from sysid_nn.base.arrays import Array, complete_rows
+from sysid_nn.base.formatting import Printable
 from sysid_nn.base.statistics import chance_of_squares, deviations, risk_of
 from sysid_nn.base.threads import public
 from sysid_nn.core.model import Model
@@ -29,8 +29,8 @@ _SMALL = 0.04
 _PROBE = 60
 
 
-@dataclass(frozen=True, eq=False)
-class ResidualTests:
+@dataclass(frozen=True, eq=False, repr=False)
+class ResidualTests(Printable):
     """Correlations at `lags`, from -L to L, with their pointwise bands, and the joint `tests`.
 
     `autocorrelation` is (2L + 1, ny). `cross_correlation` is (2L + 1, ny, nu), of e(t) with
@@ -82,13 +82,10 @@ class ResidualTests:
         title = "\n".join(filter(None, [*lines, self.method]))
         return plot_correlations(self.lags, values, bands, self.inputs, self.outputs, title)
 
-    def __repr__(self) -> str:
-        table = self.tests.to_string(index=False, float_format="{:.2g}".format)
-        return f"{self.verdict}\n{self.method}\n{table}"
+    _table_style: ClassVar[dict[str, Any]] = {"index": False, "float_format": "{:.2g}".format}
 
-    def _repr_html_(self) -> str:
-        lines = "".join(f"<p>{escape(s)}</p>" for s in [*self.verdict.splitlines(), self.method])
-        return lines + self.tests.to_html(index=False, float_format="{:.2g}".format)
+    def _parts(self) -> list[Any]:
+        return [*self.verdict.splitlines(), self.method, self.tests]
 
 
 @public

@@ -62,12 +62,6 @@ class Spectrum(FrequencyResponse):
     def _style(self) -> str:
         return "estimate" if self.smooth else "dots"
 
-    def __repr__(self) -> str:
-        return f"{self.title}\n{self.table().to_string(float_format='{:.4g}'.format)}"
-
-    def _repr_html_(self) -> str:
-        return f"<p>{self.title}</p>{self.table().to_html(float_format='{:.4g}'.format)}"
-
 
 @public
 @np.errstate(all="ignore")

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from html import escape
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
 from sysid_nn.base.arrays import Array
+from sysid_nn.base.formatting import Printable
 from sysid_nn.base.statistics import deviations, risk_of
 from sysid_nn.data.channels import Channels, quoted
 from sysid_nn.errors import SettingError
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class View:
+class View(Printable):
     """One model's or estimate's behaviour from each input to each output."""
 
     name: str
@@ -44,17 +44,14 @@ class View:
     def _draw(cls, views: Mapping[str, Self], layout: "Layout", confidence: float) -> "Figure":
         raise NotImplementedError
 
-    def __repr__(self) -> str:
-        return repr(Overlay({self.name: self}))
-
-    def _repr_html_(self) -> str:
-        return Overlay({self.name: self})._repr_html_()
+    def _parts(self) -> list[Any]:
+        return [self.title, self.table()]
 
 
 V = TypeVar("V", bound=View)
 
 
-class Overlay(dict[str, V]):
+class Overlay(Printable, dict[str, V]):
     """Several models' results by name, which share one table and one plot."""
 
     def plot(self, *, confidence: float = 0.95) -> "Figure":
@@ -87,13 +84,8 @@ class Overlay(dict[str, V]):
     def _first(self) -> V:
         return next(iter(self.values()))
 
-    def __repr__(self) -> str:
-        table = self.table().to_string(float_format="{:.4g}".format, na_rep="")
-        return f"{self._first.title}\n{table}"
-
-    def _repr_html_(self) -> str:
-        table = self.table().to_html(float_format="{:.4g}".format, na_rep="")
-        return f"<p>{escape(self._first.title)}</p>{table}"
+    def _parts(self) -> list[Any]:
+        return [self._first.title, self.table()]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -1,7 +1,8 @@
 """Numbers, equations, axes and the names of models as text."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from html import escape
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -60,3 +61,26 @@ def by_name(given: Any, kinds: type | tuple[type, ...], otherwise: str) -> dict[
         f"{name} #{names[: k + 1].count(name)}" if names.count(name) > 1 else name: one
         for k, (name, one) in enumerate(zip(names, listed, strict=True))
     }
+
+
+class Printable:
+    """A result that is shown alike on a terminal and in a notebook."""
+
+    # Keywords for pandas' `to_string` and `to_html`.
+    _table_style: ClassVar[dict[str, Any]] = {"float_format": "{:.4g}".format, "na_rep": ""}
+
+    def _parts(self) -> list[Any]:
+        """Return its lines of text, and its DataFrames, in order."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        shown = (
+            p if isinstance(p, str) else p.to_string(**self._table_style) for p in self._parts()
+        )
+        return "\n".join(shown)
+
+    def _repr_html_(self) -> str:
+        return "".join(
+            f"<p>{escape(part)}</p>" if isinstance(part, str) else part.to_html(**self._table_style)
+            for part in self._parts()
+        )

@@ -33,7 +33,7 @@ _HELD_BACK = "stopped early: a longer memory would not fit significantly better"
 _WEIGHT = 4.0
 
 
-def fit_fading(
+def fit_with_short_memory(
     problem: OutputError[Any],
     starts: Sequence[Array],
     radius: Callable[[Array], float],

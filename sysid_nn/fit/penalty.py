@@ -16,7 +16,7 @@ from sysid_nn.fit.probe import StressTest
 from sysid_nn.fit.race import Race, Rival
 from sysid_nn.fit.score import FOLDS
 from sysid_nn.fit.shooting import shoot
-from sysid_nn.fit.task import Candidate, Settings, Task, Trainee, early_part
+from sysid_nn.fit.task import Contender, Settings, Task, Trainee, early_part
 from sysid_nn.optimize.minimize import method_name, minimize
 
 # Iterations before the penalty is judged, and on each rung of the ladder of penalties.
@@ -69,7 +69,7 @@ class Judge:
         return self._consensus([m for m in members if m.descent.cost <= halfway] or members)
 
     def _attempt(
-        self, draws: Sequence[Sequence[Candidate]], fold: int
+        self, draws: Sequence[Sequence[Contender]], fold: int
     ) -> tuple[Verdict | None, bool]:
         """Return one fold's verdict, and whether another try might well end far from it."""
         race, bar = self._race, _BETTER * self._held_out_of_linear(fold)

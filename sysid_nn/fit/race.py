@@ -9,7 +9,7 @@ from sysid_nn.base.arrays import Array
 from sysid_nn.fit.descent import Descent
 from sysid_nn.fit.error import OutputError
 from sysid_nn.fit.shooting import shoot
-from sysid_nn.fit.task import Candidate, Settings, Task, Trainee
+from sysid_nn.fit.task import Contender, Settings, Task, Trainee
 from sysid_nn.metrics import correlation_time
 
 _FIRST_PENALTY = 0.3
@@ -20,7 +20,7 @@ _PATIENCE = 12
 class Rival(NamedTuple):
     """A descent on a candidate's runs, or on a `part` of them."""
 
-    candidate: Candidate
+    candidate: Contender
     part: Trainee
     descent: Descent
 
@@ -47,11 +47,11 @@ class Race:
         self.noise = np.nanmean(errors**2) * (correlation_time(errors) if self.serial else 1.0)
         self.first_penalty = float(np.clip(np.nan_to_num(self.noise, nan=1), 1e-12, _FIRST_PENALTY))
 
-    def draw(self) -> list[Sequence[Candidate]]:
+    def draw(self) -> list[Sequence[Contender]]:
         """Return a new draw of rivals for each of the starts that were asked for."""
         return [self.task.begin(self._rng) for _ in range(self.settings.starts)]
 
-    def enter(self, candidate: Candidate, part: Trainee, fold: int | None) -> Rival:
+    def enter(self, candidate: Contender, part: Trainee, fold: int | None) -> Rival:
         """Return a rival that is ready to train, on all targets or without one `fold` of them."""
         settings = self.settings
         problem, held = part.problem, None

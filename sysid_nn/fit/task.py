@@ -71,7 +71,7 @@ class Trainee(NamedTuple):
         return Trainee(graph, pieces)
 
 
-class Candidate(NamedTuple):
+class Contender(NamedTuple):
     """A point from which training may start, and the prior that goes with it.
 
     One that asks for `shooting` is first trained on short segments. One that `is_linear` in
@@ -163,7 +163,7 @@ class Task:
     each draw must then be that model with a silent net.
     """
 
-    begin: Callable[[np.random.Generator], Sequence[Candidate]]
+    begin: Callable[[np.random.Generator], Sequence[Contender]]
     focus: Literal["simulation", "prediction", "static"]
     linear: Trainee | None = None
     test: Sequence[Run] = ()

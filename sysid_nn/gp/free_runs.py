@@ -81,7 +81,7 @@ class HeldOutRuns:
         self.seed = seed
         self.spaces = [Space(k, own) for k, own in zip(function.kernels, rows, strict=True)]
         self.folds = [self._fold(_stretches(segments, k, taps.depth)) for k in range(FOLDS)]
-        self._ends = np.cumsum([len(space.given) + 1 for space in self.spaces])
+        self._ends = np.cumsum([len(space.initial) + 1 for space in self.spaces])
         self._points: list[Array] = []
         self._cache: dict[tuple[int, bytes], list[Posterior]] = {}
 
@@ -104,7 +104,7 @@ class HeldOutRuns:
         leader, anchor = min(zip(trials, anchors, strict=True), key=lambda pair: pair[0].cost)
         further = self._descend(leader.x, anchor, pull, _ITERATIONS)
         trials.append(further._replace(iterations=leader.iterations + further.iterations))
-        untuned = np.concatenate([np.append(space.given, _LOOSE) for space in self.spaces])
+        untuned = np.concatenate([np.append(space.initial, _LOOSE) for space in self.spaces])
         for trial in sorted([linear, self._as_it_is(untuned), *trials], key=lambda t: t.cost):
             self._points = trial.points
             with suppress(np.linalg.LinAlgError):
@@ -146,7 +146,7 @@ class HeldOutRuns:
         """Return the likelihood's choice with a smaller signal, and lengths near the data's."""
         parts = []
         for space in self.spaces:
-            own = np.where(space.is_length, np.clip(space.given, -reach, reach), space.given)
+            own = np.where(space.is_length, np.clip(space.initial, -reach, reach), space.initial)
             own = np.where(space.is_variance, np.maximum(own, 0.0), own)
             parts += [*own - smaller * space.is_variance, log_weight]
         return np.concatenate(self._by_output(np.array(parts)))

@@ -45,12 +45,12 @@ class Space:
         self.is_length, self.is_noise, self.is_variance = (
             np.array(roles)[self.free] == role for role in ("length", "noise", "variance")
         )
-        self.given = self.point(kernel)
+        self.initial = self.point(kernel)
         own = np.log(np.column_stack([low, high])[self.free] / self._typical[:, None])
         wide = np.log(np.where(self.is_length[:, None], [1e-5, 1e6], [1e-10, 1e6]))
         wide[:, 0], wide[:, 1] = (
-            np.minimum(wide[:, 0], self.given),
-            np.maximum(wide[:, 1], self.given),
+            np.minimum(wide[:, 0], self.initial),
+            np.maximum(wide[:, 1], self.initial),
         )
         self.bounds = np.where(np.isnan(own), wide, own)
 
@@ -97,16 +97,16 @@ class Space:
 
     def starts(self, count: int, rng: np.random.Generator) -> list[Array]:
         """Return the given values, typical ones with ever shorter lengths, then random ones."""
-        points = [self.given]
+        points = [self.initial]
         for point in (np.log(factor) * self.is_length for factor in _SHORTER):
             points += [] if any(np.allclose(point, other) for other in points) else [point]
-        points += list(rng.normal(-1.0 * self.is_length, 1.5, (count, len(self.given))))
+        points += list(rng.normal(-1.0 * self.is_length, 1.5, (count, len(self.initial))))
         return points[:count]
 
     def revived(self, point: Array) -> Array:
         """Bring back what few rows have switched off, where no gradient would reach it again."""
-        low = np.where(self.is_length, -np.inf, np.minimum(self.given, 0.0) - 8.0)
-        high = np.where(self.is_length, np.maximum(self.given, 0.0) + 3.0, np.inf)
+        low = np.where(self.is_length, -np.inf, np.minimum(self.initial, 0.0) - 8.0)
+        high = np.where(self.is_length, np.maximum(self.initial, 0.0) + 3.0, np.inf)
         return np.clip(point, low, high)
 
 
@@ -137,11 +137,11 @@ def tune_exact(
     peaks = [space.climb(lambda k: score(k, few), x, 1e-2, 30) for x in points]
     patch = _patch(rows, few.x[0])
     local = (
-        space.point(Space(kernel, patch).at(np.zeros(len(space.given))))
+        space.point(Space(kernel, patch).at(np.zeros(len(space.initial))))
         + np.log(_SHORTER[2]) * space.is_length
     )
     close_up = space.climb(lambda k: score(k, patch), local, 0.1, 10).x
-    points = [space.given, space.revived(close_up)] + [
+    points = [space.initial, space.revived(close_up)] + [
         space.revived(peak.x)
         for k, peak in enumerate(peaks)
         if all(abs(peak.score - other.score) > 0.5 for other in peaks[:k] if other.score > -np.inf)

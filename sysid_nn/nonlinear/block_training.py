@@ -9,7 +9,7 @@ from sysid_nn.base.arrays import Array
 from sysid_nn.core.graph import Graph
 from sysid_nn.data.experiments import Experiments, Records
 from sysid_nn.fit.descent import Prior
-from sysid_nn.fit.task import Candidate, Settings, Trainee, check_net, prior_of, with_net
+from sysid_nn.fit.task import Contender, Settings, Trainee, check_net, prior_of, with_net
 from sysid_nn.nets.net import Net, Start, some_rows
 from sysid_nn.nonlinear.blocks import BlockModel
 from sysid_nn.nonlinear.estimation import scaled_segments, train_on_free_runs
@@ -34,7 +34,7 @@ def fit_blocks(
 
     linear = trainee(best_row)
 
-    def begin(rng: np.random.Generator) -> list[Candidate]:
+    def begin(rng: np.random.Generator) -> list[Contender]:
         rows = [linear, *map(trainee, other_rows(rng))]
         return [_with_nets(row, nets, rng) for row in rows]
 
@@ -68,7 +68,7 @@ def _levelled(trainee: Trainee) -> Trainee:
     return trainee
 
 
-def _with_nets(linear: Trainee, nets: Mapping[int, Net], rng: np.random.Generator) -> Candidate:
+def _with_nets(linear: Trainee, nets: Mapping[int, Net], rng: np.random.Generator) -> Contender:
     signals, stages = _signals(linear), list(linear.graph.stages)
     left = -np.nan_to_num(linear.problem.errors(linear.x)).mean(axis=1, keepdims=True)
     starts: list[Start | None] = [None] * len(stages)
@@ -82,7 +82,7 @@ def _with_nets(linear: Trainee, nets: Mapping[int, Net], rng: np.random.Generato
             stage = replace(stage, linear=np.zeros((1, 0)), offset=level)
         stages[k] = with_net(stage, net, np.arange(1), start, silent=not net.replaces_linear_term)
     graph = replace(linear.graph, stages=tuple(stages))
-    return Candidate(Trainee(graph, linear.runs), _holding_gains(graph, prior_of(graph, starts)))
+    return Contender(Trainee(graph, linear.runs), _holding_gains(graph, prior_of(graph, starts)))
 
 
 def _holding_gains(graph: Graph, prior: Prior) -> Prior:

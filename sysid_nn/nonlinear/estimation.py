@@ -12,7 +12,7 @@ from sysid_nn.data.channels import quoted
 from sysid_nn.data.experiments import Records, Segment, Signature, as_records, unbroken
 from sysid_nn.errors import SettingError
 from sysid_nn.fit.penalty import train
-from sysid_nn.fit.task import Candidate, Settings, Task, Trainee, prior_of, with_net
+from sysid_nn.fit.task import Contender, Settings, Task, Trainee, prior_of, with_net
 from sysid_nn.nets.net import Net, Start
 from sysid_nn.nonlinear.model import states_about_rest, visited_states
 
@@ -22,7 +22,7 @@ _SHOOTING_MEMORY = 20
 
 def train_on_free_runs(
     signature: Signature,
-    begin: Callable[[np.random.Generator], Sequence[Candidate]],
+    begin: Callable[[np.random.Generator], Sequence[Contender]],
     linear: Trainee | None,
     tests: Sequence[Run],
     settings: Settings,
@@ -39,7 +39,7 @@ def train_on_free_runs(
 
 def beside_linear(
     linears: Sequence[Trainee], net: Net, selected: Indices, start: Start
-) -> list[Candidate]:
+) -> list[Contender]:
     """Return each one-stage linear model with a silent net beside it.
 
     If the first has a long memory, it also starts by shooting.
@@ -49,7 +49,7 @@ def beside_linear(
         graph = replace(
             graph, stages=(with_net(graph.stages[0], net, selected, start, silent=True),)
         )
-        rivals.append(Candidate(Trainee(graph, runs), prior_of(graph, [start])))
+        rivals.append(Contender(Trainee(graph, runs), prior_of(graph, [start])))
     longest = max(len(run.u) for run in linears[0].runs)
     if linears[0].graph.radius(linears[0].graph.parameters) > np.exp(-_SHOOTING_MEMORY / longest):
         rivals.append(rivals[0]._replace(shooting=True))

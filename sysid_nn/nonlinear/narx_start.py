@@ -12,7 +12,7 @@ from sysid_nn.data.experiments import Segment, of_output
 from sysid_nn.data.regressors import Taps
 from sysid_nn.errors import DataError
 from sysid_nn.fit.error import OutputError
-from sysid_nn.fit.memory import fit_fading
+from sysid_nn.fit.memory import fit_with_short_memory
 from sysid_nn.fit.task import Trainee
 from sysid_nn.linear.polynomial.arx import one_step_fit
 from sysid_nn.linear.polynomial.steiglitz import steiglitz_mcbride
@@ -59,7 +59,7 @@ def linear_starts(segments: Sequence[Segment], taps: Taps) -> list[Trainee]:
     ]
     graph, starts = graphs[0], [each.parameters for each in graphs]
     problem = OutputError(graph, measured_runs(graph, segments))
-    best = fit_fading(problem, starts, graph.radius, 40, 1e-5).solution
+    best = fit_with_short_memory(problem, starts, graph.radius, 40, 1e-5).solution
     return [
         Trainee(graph, problem.runs).at(x)
         for x in (best.x, well_damped(problem, len(graph.parameters)))

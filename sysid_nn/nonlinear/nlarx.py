@@ -20,7 +20,7 @@ from sysid_nn.data.record import Data
 from sysid_nn.data.regressors import Lags, Orders, Regressors, Taps
 from sysid_nn.errors import SettingError, one_of
 from sysid_nn.fit.estimator import Loss, estimator, separate_orders
-from sysid_nn.fit.task import Candidate, Penalty, Settings, Task, Trainee, check_net
+from sysid_nn.fit.task import Contender, Penalty, Settings, Task, Trainee, check_net
 from sysid_nn.nets.layered import Layered, SigmoidNet
 from sysid_nn.nets.net import Net, SelfFitting
 from sysid_nn.nonlinear.estimation import (
@@ -150,12 +150,12 @@ def _fit_free_run(
     best = linears[0]
     rows = one_step_rows([Segment(u, bridged(y)) for u, y in segments], taps, SAMPLED_ROWS)
 
-    def begin(rng: np.random.Generator) -> list[Candidate]:
+    def begin(rng: np.random.Generator) -> list[Contender]:
         one_step, start = static_start(rows, net, selected, True, rng)
         rivals = beside_linear(linears, net, selected, start)
         if start.weights[start.outer].any():
             graph = _fed_back(one_step.trainee.graph.stages[0], taps, experiments.n_inputs)
-            rivals.append(Candidate(Trainee(graph, measured_runs(graph, segments)), one_step.prior))
+            rivals.append(Contender(Trainee(graph, measured_runs(graph, segments)), one_step.prior))
         return rivals
 
     return train_on_free_runs(signature, begin, best, measured_runs(best.graph, tests), settings)[1]

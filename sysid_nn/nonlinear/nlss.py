@@ -14,7 +14,7 @@ from sysid_nn.data.experiments import Experiments, Records, Segment
 from sysid_nn.data.regressors import Orders, order_matrix
 from sysid_nn.errors import MOST_UNKNOWNS, DataError, whole_number, within_limit
 from sysid_nn.fit.estimator import Loss, estimator
-from sysid_nn.fit.task import Candidate, Penalty, Settings, Trainee, check_net, early_part
+from sysid_nn.fit.task import Contender, Penalty, Settings, Trainee, check_net, early_part
 from sysid_nn.linear.realization import Realization, table_of
 from sysid_nn.linear.statespace.ssest import Refiner, model_of
 from sysid_nn.nets.layered import SigmoidNet
@@ -72,7 +72,7 @@ def nlss(
     linears = _linear_starts(plant, segments)
     taps, left = _taps_and_errors(linears[0])
 
-    def begin(rng: np.random.Generator) -> list[Candidate]:
+    def begin(rng: np.random.Generator) -> list[Contender]:
         x, y = some_rows(rng, 5000, taps[:, selected], left)
         return beside_linear(linears, net, selected, net.start(x, y, rng))
 

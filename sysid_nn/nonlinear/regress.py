@@ -17,7 +17,7 @@ from sysid_nn.data.record import own_names
 from sysid_nn.errors import MOST_UNKNOWNS, DataError, within_limit
 from sysid_nn.fit.penalty import Trained, train
 from sysid_nn.fit.task import (
-    Candidate,
+    Contender,
     Penalty,
     Settings,
     Task,
@@ -113,7 +113,7 @@ def regress(
 
 def static_start(
     run: Run, net: Net, selected: Indices, linear: bool, rng: np.random.Generator
-) -> tuple[Candidate, Start]:
+) -> tuple[Contender, Start]:
     """Start a net on what the best hyperplane, or the best constant, leaves of a run's targets."""
     n_inputs, n_outputs = run.u.shape[1], run.y.shape[1]
     basis = np.column_stack([run.u[:, : n_inputs * linear], np.ones(len(run.u))])
@@ -129,7 +129,7 @@ def static_start(
     )
     graph = Graph((with_net(stage, net, selected, start, silent=False),), n_inputs, n_outputs)
     is_linear = bool(np.all(start.outer))
-    return Candidate(Trainee(graph, [run]), prior_of(graph, [start]), is_linear=is_linear), start
+    return Contender(Trainee(graph, [run]), prior_of(graph, [start]), is_linear=is_linear), start
 
 
 def train_static(task: Task, net: Net, settings: Settings, y_spread: Array) -> Trained:

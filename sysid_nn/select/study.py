@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from html import escape
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from sysid_nn.analysis.compare import Comparison
 from sysid_nn.base.files import FilePath
+from sysid_nn.base.formatting import Printable
 from sysid_nn.core.model import Model
 from sysid_nn.data.record import Data
 from sysid_nn.linear.model import LinearModel
@@ -20,8 +21,8 @@ _STILL = 0.2
 _EXACT = 99.9
 
 
-@dataclass(frozen=True, eq=False)
-class Study:
+@dataclass(frozen=True, eq=False, repr=False)
+class Study(Printable):
     """The outcome of a search.
 
     `best`, `linear` (the best linear model, for controller design) and all `models` are fitted on
@@ -52,14 +53,8 @@ class Study:
             path, self.validation, self.scored, self.estimation, self.horizon, self.warmup, search
         )
 
-    def __repr__(self) -> str:
-        return "\n".join([*self.verdict, "", str(self.comparison)])
-
-    def _repr_html_(self) -> str:
-        return (
-            "".join(f"<p>{escape(line)}</p>" for line in self.verdict)
-            + self.comparison._repr_html_()
-        )
+    def _parts(self) -> list[Any]:
+        return [*self.verdict, "", *self.comparison._parts()]
 
 
 def verdict_of(

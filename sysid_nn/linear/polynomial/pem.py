@@ -12,7 +12,7 @@ from sysid_nn.data.experiments import Experiments, Segment, of_output
 from sysid_nn.errors import MOST_UNKNOWNS, DataError, whole_number, within_limit
 from sysid_nn.fit.covariance import covariance_at
 from sysid_nn.fit.error import Fit, OutputError, training_of
-from sysid_nn.fit.memory import fit_fading, forgetful
+from sysid_nn.fit.memory import fit_with_short_memory, forgetful
 from sysid_nn.fit.starts import fit_by_parts, refilled
 from sysid_nn.linear.model import at_equilibrium
 from sysid_nn.linear.polynomial.model import PolynomialModel
@@ -63,7 +63,7 @@ def _fit_output(
     predictor: Predictor, segments: Sequence[Segment], starts: Starts, max_iterations: int
 ) -> Fit[Predictor]:
     def solve(problem: OutputError[Predictor], guesses: list[Array]) -> Fit[Predictor]:
-        fit = fit_fading(problem, guesses, predictor.radius, max_iterations)
+        fit = fit_with_short_memory(problem, guesses, predictor.radius, max_iterations)
         return forgetful(fit, guesses, max_iterations)
 
     within_limit(predictor.size, MOST_UNKNOWNS, "unknowns", "Lower the orders")

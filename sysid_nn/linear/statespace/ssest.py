@@ -18,7 +18,7 @@ from sysid_nn.errors import MOST_UNKNOWNS, DataError, one_of, whole_number, with
 from sysid_nn.fit.covariance import covariance_at
 from sysid_nn.fit.error import Fit, OutputError, training_of
 from sysid_nn.fit.estimator import Loss, estimator
-from sysid_nn.fit.memory import fit_fading, forgetful, memory
+from sysid_nn.fit.memory import fit_with_short_memory, forgetful, memory
 from sysid_nn.fit.starts import best_of, fit_by_parts, refilled
 from sysid_nn.linear.realization import (
     Realization,
@@ -168,7 +168,7 @@ class Refiner:
 
         def solve(problem: OutputError[Any], starts: list[Array]) -> Fit[Innovations]:
             if errors[-1] <= _OVERFITTED * errors.min() + 1e-6:
-                return fit_fading(
+                return fit_with_short_memory(
                     problem, starts, dynamics.radius, self.limit, _TOLERANCE, calm=calm
                 )
             limit = min(max(int(errors.argmin()), 1), self.limit)
