@@ -19,8 +19,8 @@ from common import parser, seconds, show
 from scipy.signal import lfilter
 
 import sysid_nn as sn
-from sysid_nn.base.threads import single_threaded_blas
-from sysid_nn.core.dynamics import Run
+from sysid_nn.base.process import single_threaded_blas
+from sysid_nn.core.structure import Run
 from sysid_nn.fit.error import OutputError
 
 ESTIMATORS = {

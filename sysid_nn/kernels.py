@@ -5,16 +5,22 @@ SquaredExponential(length=2, variance=4) + White(variance=fixed(0.1))
 """
 
 from sysid_nn.gp.catalogue import (
+    Bilinear,
+    Custom,
+    Exp,
     Exponential,
     Linear,
     Matern,
+    OnColumns,
     Periodic,
     Polynomial,
     RationalQuadratic,
     SquaredExponential,
+    Warped,
+    Weighted,
+    check,
 )
 from sysid_nn.gp.kernel import Constant, Kernel, PolynomialOf, White, bounded, fixed
-from sysid_nn.gp.rules import Bilinear, Custom, Exp, OnColumns, Warped, Weighted, check
 
 __all__ = [
     "Bilinear",

@@ -13,7 +13,7 @@ from families import FAMILIES, FIXTURES, fitted
 from numpy.testing import assert_allclose, assert_array_equal
 
 import sysid_nn as sn
-from sysid_nn.core.symbols import Symbols
+from sysid_nn.core.tape import Symbols
 
 DATA = plants.saturating(200, seed=1)
 

@@ -17,8 +17,7 @@ from statsmodels.datasets import co2
 
 import sysid_nn as sn
 from sysid_nn import kernels as k
-from sysid_nn.gp import exact
-from sysid_nn.gp.posterior import Rows
+from sysid_nn.gp.posterior import Rows, leave_one_out
 from sysid_nn.optimize.likelihood import maximise
 
 RNG = np.random.default_rng(0)
@@ -82,7 +81,7 @@ def test_far_from_the_data_a_given_mean_returns():
 
 
 def test_leave_one_out_is_refitting_without_each_row():
-    score = exact.leave_one_out(SE + k.White(0.02), Rows(X[:15], np.ones((15, 1)), Y[:15]))[0]
+    score = leave_one_out(SE + k.White(0.02), Rows(X[:15], np.ones((15, 1)), Y[:15]))[0]
     for i in range(15):
         gp = sn.regress(np.delete(X[:15], i, 0), np.delete(Y[:15], i), as_given(None))
         std = gp.std(X[[i]], noise=True)[0]
@@ -92,7 +91,7 @@ def test_leave_one_out_is_refitting_without_each_row():
     assert score == pytest.approx(0, abs=1e-6)
     rows = Rows(X, np.ones((60, 1)), Y)
     by_loo, by_likelihood = (
-        exact.leave_one_out(sn.regress(X, Y, sn.GP(tune=tune)).kernel, rows)[0]
+        leave_one_out(sn.regress(X, Y, sn.GP(tune=tune)).kernel, rows)[0]
         for tune in ("loo", "likelihood")
     )
     assert by_loo > by_likelihood

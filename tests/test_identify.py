@@ -13,7 +13,7 @@ from scipy.signal import lfilter
 import sysid_nn as sn
 from sysid_nn.cli.main import main
 from sysid_nn.fit.probe import Probe
-from sysid_nn.select import board, candidates, committee
+from sysid_nn.select import candidates, choice, trial
 from sysid_nn.select.trial import Trial
 
 EST, VAL = sn.datasets.mr_damper()[:1100].split(700)
@@ -95,15 +95,15 @@ def test_a_record_that_leaves_much_undecided_gets_an_ensemble_which_its_code_reb
     assert_array_equal(namespace["model"].simulate(VAL), study.best.simulate(VAL))
 
 
-def trial(misfit, response):
+def trial_with(misfit, response):
     return Trial(sn.idpoly(B=[0, 1]), np.zeros((0, 1)), misfit, np.full((5, 1), response))
 
 
 def test_the_committee_drops_nets_that_stuck_near_the_linear_model_or_stray_on_new_input():
-    good, stuck = [trial(0.1, r) for r in (1.0, 1.02, 9.0, 0.98, -4.0)], trial(0.3, 1.0)
-    assert committee.Committee(linear=0.4, best=0.35).members([stuck, *good]) == [1, 2, 4]
-    assert committee.agree([good[k] for k in (0, 1, 3)])
-    assert not committee.agree(good[:3])
+    good, stuck = [trial_with(0.1, r) for r in (1.0, 1.02, 9.0, 0.98, -4.0)], trial_with(0.3, 1.0)
+    assert choice.Committee(linear=0.4, best=0.35).members([stuck, *good]) == [1, 2, 4]
+    assert choice.agree([good[k] for k in (0, 1, 3)])
+    assert not choice.agree(good[:3])
 
 
 def test_spikes_neither_choose_nor_spoil_the_winner():
@@ -242,7 +242,7 @@ def test_a_failed_candidate_costs_only_itself(monkeypatch):
     ("stage", "least_fit"), [("first net", 20), ("second fold", 85), ("refit", 85)]
 )
 def test_ctrl_c_keeps_what_was_found(stage, least_fit, monkeypatch):
-    run_trial, tried = board.run_trial, set()
+    run_trial, tried = trial.run_trial, set()
 
     def interrupted(candidate, fold, *rest):
         stops = {
@@ -255,7 +255,7 @@ def test_ctrl_c_keeps_what_was_found(stage, least_fit, monkeypatch):
         tried.add(candidate.name)
         return run_trial(candidate, fold, *rest)
 
-    monkeypatch.setattr(board, "run_trial", interrupted)
+    monkeypatch.setattr(trial, "run_trial", interrupted)
     study = sn.identify(EST, VAL, **QUICK)
     assert "interrupted" in str(study)
     assert study.comparison.fit.iloc[0, 0] > least_fit

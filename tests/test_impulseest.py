@@ -12,8 +12,8 @@ from scipy.stats import multivariate_normal
 
 import sysid_nn as sn
 from sysid_nn.data.experiments import Segment
-from sysid_nn.linear.fir.priors import Evidence, Products
-from sysid_nn.linear.fir.products import OutputRecord
+from sysid_nn.linear.fir_fit import OutputRecord
+from sysid_nn.linear.fir_priors import Evidence, Products
 
 B, A = [0, 1, 0.5], [1, -1.5, 0.7]
 KERNELS = {

@@ -8,14 +8,14 @@ import pytest
 from families import FAMILIES, fitted
 from numpy.testing import assert_allclose
 
-from sysid_nn.core.dynamics import Run
+from sysid_nn.core.structure import Run
 from sysid_nn.fit.error import OutputError
-from sysid_nn.linear.continuous.dynamics import PathDynamics
-from sysid_nn.linear.continuous.forms import Coefficients, Process
-from sysid_nn.linear.continuous.unstable import ObservedPaths
-from sysid_nn.linear.polynomial.predictor import Predictor
+from sysid_nn.linear.continuous import Coefficients, Process
+from sysid_nn.linear.path_search import ObservedPaths
+from sysid_nn.linear.paths import PathDynamics
+from sysid_nn.linear.predictor import Predictor
 from sysid_nn.linear.realization import Realization, table_of
-from sysid_nn.linear.statespace.innovations import Innovations
+from sysid_nn.linear.ssest import Innovations
 
 RNG = np.random.default_rng(0)
 # Longer than a block of rows, so that the hand-over between blocks is checked.

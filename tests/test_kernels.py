@@ -10,9 +10,7 @@ from sklearn.gaussian_process import kernels as sk
 
 import sysid_nn as sn
 from sysid_nn import kernels as k
-from sysid_nn.gp import exact
-from sysid_nn.gp.posterior import Rows
-from sysid_nn.gp.sparse import Inducing
+from sysid_nn.gp.posterior import Inducing, Rows, exact_likelihood, leave_one_out
 
 RNG = np.random.default_rng(0)
 X, Z = RNG.normal(size=(25, 2)), RNG.normal(size=(6, 2))
@@ -50,8 +48,8 @@ KERNELS = SAVABLE | {
     "custom": (k.Custom(sk.RBF(), 1.5, [0.7, 2.0]), THEIR_SE),
 }
 SCORES = {
-    "likelihood": exact.likelihood,
-    "loo": exact.leave_one_out,
+    "likelihood": exact_likelihood,
+    "loo": leave_one_out,
     "bound": lambda kernel, rows: Inducing(kernel, Z[:2]).bound(rows),
 }
 

@@ -114,7 +114,7 @@ def test_a_low_cap_on_iterations_does_not_raise_the_penalty_untested():
 
 
 def test_long_training_shows_a_bar_on_a_terminal_only(monkeypatch, capsys):
-    monkeypatch.setattr("sysid_nn.base.progress._SECONDS_UNSEEN", 0)
+    monkeypatch.setattr("sysid_nn.base.process._SECONDS_UNSEEN", 0)
     sn.nlarx(EST[:200], 1, 1, penalty=1, max_iterations=3)
     assert capsys.readouterr() == ("", "")
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)

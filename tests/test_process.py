@@ -91,7 +91,7 @@ def test_fits_in_threads_give_blas_its_threads_back_and_match_a_lone_fit():
 from concurrent.futures import ThreadPoolExecutor
 from threadpoolctl import threadpool_info
 import sysid_nn as sn
-from sysid_nn.base.threads import single_threaded_blas
+from sysid_nn.base.process import single_threaded_blas
 data = sn.datasets.mr_damper()
 sn.oe(data, 2, 2)
 before = threadpool_info()

@@ -231,7 +231,7 @@ def test_doubtful_numbers_ask_for_the_decimal_mark(saved):
 
 @pytest.mark.parametrize("spelling", ["german", "comments", "empty rows", "remarks at the right"])
 def test_blocks_of_rows_join_up(saved, monkeypatch, spelling):
-    monkeypatch.setattr("sysid_nn.io.body._BLOCK_BYTES", 40)
+    monkeypatch.setattr("sysid_nn.io.text._BLOCK_BYTES", 40)
     assert_clean(sn.read(saved(SPELLINGS[spelling]), "valve", "flow"))
     noted = "time,valve,flow,note\n" + body().replace("\n", ',"one\n2,3,4"\n', 4)
     assert_clean(sn.read(saved(noted), "valve", "flow"))

@@ -9,9 +9,9 @@ from scipy.signal import lfilter
 from scipy.stats import trim_mean
 
 import sysid_nn as sn
-from sysid_nn.fit.shooting import shoot
+from sysid_nn.fit.race import shoot
 from sysid_nn.fit.task import Trainee, prior_of
-from sysid_nn.nonlinear.estimation import scaled_segments
+from sysid_nn.nonlinear.model import scaled_segments
 from sysid_nn.optimize.minimize import minimize
 
 B, F = [0, 0.3, 0.2], [1, -1.3, 0.6]

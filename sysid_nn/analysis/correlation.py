@@ -4,8 +4,8 @@ import numpy as np
 
 from sysid_nn.analysis.views import TimeResponse
 from sysid_nn.base.arrays import Indices
-from sysid_nn.base.threads import public
-from sysid_nn.data.excitation import check_consecutive, check_informative, excitation_order
+from sysid_nn.base.process import public
+from sysid_nn.data.diagnosis import check_consecutive, check_informative, excitation_order
 from sysid_nn.data.experiments import (
     Records,
     Segment,

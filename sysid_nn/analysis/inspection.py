@@ -12,15 +12,14 @@ import pandas as pd
 from sysid_nn.base.arrays import Array, Mask, stretches
 from sysid_nn.base.files import FilePath
 from sysid_nn.data import faults
-from sysid_nn.data.excitation import excitation_order
+from sysid_nn.data.diagnosis import excitation_order
 from sysid_nn.data.experiments import Records, as_records, unbroken
 from sysid_nn.data.faults import copied_columns, copy_sentence
 from sysid_nn.data.record import Data
 from sysid_nn.errors import DataError, SettingError, plain_options
 from sysid_nn.io.clock import find_clock
 from sysid_nn.io.read import Columns, Log, Pick, as_choices, make_log, open_table, own_picks, pick
-from sysid_nn.io.table import Column, Options, Table
-from sysid_nn.io.values import DoubtfulNumberError, holds_stamps, values_of
+from sysid_nn.io.table import Column, DoubtfulNumberError, Options, Table, holds_stamps, values_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -11,12 +11,11 @@ from typing import Any, TypeAlias, overload
 import numpy as np
 
 from sysid_nn.analysis import transfer
-from sysid_nn.analysis.roots import PoleZeroMap, poles_and_zeros
-from sysid_nn.analysis.transfer import standard_deviation, variations
-from sysid_nn.analysis.views import FrequencyResponse, Overlay, TimeResponse, unwrapped
+from sysid_nn.analysis.transfer import poles_and_zeros, standard_deviation, variations
+from sysid_nn.analysis.views import FrequencyResponse, Overlay, PoleZeroMap, TimeResponse, unwrapped
 from sysid_nn.base.arrays import Array, as_columns
 from sysid_nn.base.formatting import by_name
-from sysid_nn.base.threads import public
+from sysid_nn.base.process import public
 from sysid_nn.core.model import Model
 from sysid_nn.errors import SettingError, positive_number
 from sysid_nn.linear.model import LinearModel, plant_of

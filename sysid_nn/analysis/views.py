@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import numpy as np
 
 from sysid_nn.base.arrays import Array
-from sysid_nn.base.formatting import Printable
-from sysid_nn.base.statistics import deviations, risk_of
-from sysid_nn.data.channels import Channels, quoted
+from sysid_nn.base.formatting import Printable, quoted
+from sysid_nn.data.record import Channels
 from sysid_nn.errors import SettingError
+from sysid_nn.metrics import deviations, risk_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -48,6 +48,7 @@ class View(Printable):
         return [self.title, self.table()]
 
 
+_MOST_LISTED = 6
 V = TypeVar("V", bound=View)
 
 
@@ -194,3 +195,40 @@ def _merged(groups: list[Channels]) -> tuple[list[str], list[list[int]]]:
         for group in groups
     ]
     return list(labels.values()), places
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class PoleZeroMap(View):
+    """`poles[i, j]` and `zeros[i, j]` are those from input j to output i, in z or else in s.
+
+    Their covariances are (n, 2, 2), of the real and imaginary part, or None if not known.
+    """
+
+    poles: dict[tuple[int, int], Any]
+    zeros: dict[tuple[int, int], Any]
+    pole_covariance: dict[tuple[int, int], Array] | None
+    zero_covariance: dict[tuple[int, int], Array] | None
+    discrete: bool
+
+    def _facts(self, i: int, j: int) -> dict[str, Any]:
+        return {"poles": _listed(self.poles[i, j]), "zeros": _listed(self.zeros[i, j])}
+
+    @classmethod
+    def _draw(cls, views: Mapping[str, Self], layout: "Layout", confidence: float) -> "Figure":
+        from sysid_nn.plots.responses import Marks, plot_roots
+
+        marks = [
+            Marks(v.poles, v.zeros, v.pole_covariance, v.zero_covariance) for v in views.values()
+        ]
+        discrete = any(view.discrete for view in views.values())
+        return plot_roots(marks, layout, -2 * np.log(risk_of(confidence)), discrete)
+
+
+def _listed(roots: Any) -> str:
+    at_origin = int(np.sum(roots == 0))
+    shown = [
+        f"{root.real:.4g} ± {root.imag:.4g}j" if root.imag else f"{root.real:.4g}"
+        for root in roots[(roots.imag >= 0) & (roots != 0)]
+    ]
+    shown = shown if len(shown) <= _MOST_LISTED else [f"{len(roots) - at_origin} in all"]
+    return ", ".join(shown + [f"{at_origin} at 0"] * bool(at_origin)) or "none"

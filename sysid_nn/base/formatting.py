@@ -38,6 +38,11 @@ def orders(*given: int | Indices) -> str:
     return f"[{' '.join(parts)}]"
 
 
+def quoted(names: Iterable[object]) -> str:
+    """Return names as a list for a message."""
+    return ", ".join(f"'{name}'" for name in names) or "none"
+
+
 def time_label(time_unit: str) -> str:
     """Return the label of a time axis."""
     return f"time [{time_unit}]" if time_unit else "time"

@@ -1,21 +1,41 @@
-"""A net's formula as a tape: the arithmetic that gives its value and derivatives, step by step.
+"""Formulas in plain NumPy as tapes: the arithmetic of their values and derivatives.
 
 CasADi traces and differentiates the formula. One compiled loop replays any tape, so a new formula
 costs no compilation.
 """
 
 from collections.abc import Callable
-from itertools import groupby
+from itertools import combinations, groupby
 from typing import Any
 
+import casadi
 import numpy as np
 from numba import uint64
 
 from sysid_nn.base.arrays import Array
 from sysid_nn.base.compiled import inlined
-from sysid_nn.core.loops import Routine, lean_row_function
+from sysid_nn.core.graph import Routine, lean_row_function
 from sysid_nn.errors import SettingError
 
+# NumPy applies these to any objects that have the operators.
+_ARITHMETIC = {"add", "subtract", "multiply", "divide", "negative", "positive", "power", "matmul"}
+# The others go by their own name in CasADi, unless they are listed here.
+_COUNTERPARTS: dict[str, Callable[..., Any]] = {
+    "absolute": casadi.fabs,
+    "maximum": casadi.fmax,
+    "minimum": casadi.fmin,
+    "less": casadi.lt,
+    "less_equal": casadi.le,
+    "greater": casadi.gt,
+    "greater_equal": casadi.ge,
+    "equal": casadi.eq,
+    "not_equal": casadi.ne,
+    "bitwise_and": casadi.logic_and,
+    "bitwise_or": casadi.logic_or,
+    "invert": casadi.logic_not,
+    "square": lambda x: x * x,
+    "clip": lambda x, low, high: casadi.fmin(casadi.fmax(x, low), high),
+}
 # By CasADi's names, in the order of `_apply`.
 _OPERATIONS = (
     *("MUL", "ADD", "SUB", "DIV", "EXP", "FMAX", "FMIN", "LE", "LT", "EQ", "NE", "AND", "OR"),
@@ -32,6 +52,77 @@ _REWRITTEN: dict[str, tuple[str, str | float, str | float]] = {
     "ATAN": ("ATAN2", "a", 1.0),
     "CONSTPOW": ("POW", "a", "b"),
 }
+
+
+class Symbols(np.ndarray[Any, Any]):
+    """An array whose entries are CasADi's expressions; a single entry is one too, with no axis.
+
+    >>> x = Symbols.named("x", 2)
+    >>> np.maximum(x, 0).sum().column()
+    SX(@1=0, (fmax(x_0,@1)+fmax(x_1,@1)))
+    """
+
+    @classmethod
+    def named(cls, name: str, count: int) -> "Symbols":
+        """Return a vector of new unknowns."""
+        return cls.of(casadi.SX.sym(name, count).elements())
+
+    @classmethod
+    def of(cls, values: Any) -> "Symbols":
+        """Return numbers or expressions, alone or in nested lists, as symbols."""
+        if isinstance(values, list | tuple) and len(values):
+            return np.stack([cls.of(value) for value in values]).view(cls)
+        if isinstance(values, casadi.SX):
+            (entry := np.empty((), object))[()] = values
+            return entry.view(cls)
+        return np.asarray(values, object).view(cls)
+
+    def column(self) -> Any:
+        """Return the entries as one of CasADi's vectors."""
+        return casadi.SX(casadi.vertcat(*np.asarray(self).flat))
+
+    def __getitem__(self, index: Any) -> "Symbols":
+        return self.of(super().__getitem__(index))
+
+    def __bool__(self) -> bool:
+        raise SettingError(
+            "A formula cannot branch on a signal or a weight. In place of `if a > b`, write "
+            "np.where(a > b, this, that); in place of max and min, np.maximum and np.minimum."
+        )
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> "Symbols":
+        name = ufunc.__name__
+        if name not in _ARITHMETIC:
+            own = name.replace("arc", "a").replace("logical", "logic")
+            if not (function := _COUNTERPARTS.get(name) or getattr(casadi, own, None)):
+                raise SettingError(f"A formula cannot use np.{name}. Write it in simpler terms.")
+            ufunc = np.frompyfunc(function, ufunc.nin, 1, identity=None)
+        if "out" in options:
+            options["out"] = tuple(map(np.asarray, options["out"]))
+        return self.of(getattr(ufunc, method)(*map(_entries, inputs), **options))
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+        if function is np.where:
+            return self.of(np.frompyfunc(casadi.if_else, 3, 1)(*map(_entries, arguments)))
+        if function is np.sort:
+            return _sorted(*arguments, **options)
+        result = super().__array_function__(function, types, arguments, options)
+        is_table = isinstance(result, np.ndarray) and result.dtype == object
+        return (
+            result.view(Symbols) if is_table else self.of(result) if function is np.dot else result
+        )
+
+
+def _entries(values: Any) -> Any:
+    return np.asarray(Symbols.of(values))
+
+
+def _sorted(values: Symbols, axis: int = -1) -> Any:
+    """Sort by exchanging each pair, which needs no branch."""
+    rows = list(np.moveaxis(values, axis, 0))
+    for i, j in combinations(range(len(rows)), 2):
+        rows[i], rows[j] = np.minimum(rows[i], rows[j]), np.maximum(rows[i], rows[j])
+    return np.moveaxis(np.stack(rows), 0, axis)
 
 
 @inlined
@@ -166,10 +257,6 @@ def _replay(
 
 def taped(formula: Callable[[Any, Any], Any], n_x: int, n_weights: int, n_values: int) -> Routine:
     """Return the routine for `formula(x, weights)`, as its globals are now."""
-    import casadi
-
-    from sysid_nn.core.symbols import Symbols
-
     unknowns = Symbols.named("z", n_x + n_weights)
     values = Symbols.of(formula(unknowns[:n_x], unknowns[n_x:])).column()
     values = casadi.SX(n_values, 1) if values.is_zero() else values
@@ -207,8 +294,6 @@ def taped(formula: Callable[[Any, Any], Any], n_x: int, n_weights: int, n_values
 
 def _steps(function: Any) -> tuple[list[tuple[int, int, int]], list[float], list[int]]:
     """Return each step's operation and operands, the constants, and where the results stand."""
-    import casadi
-
     names = {code: name[3:] for name, code in vars(casadi).items() if name.startswith("OP_")}
     kinds = [names[function.instruction_id(k)] for k in range(function.n_instructions())]
     numbers = [function.instruction_constant(k) for k, kind in enumerate(kinds) if kind == "CONST"]

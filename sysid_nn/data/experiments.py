@@ -9,15 +9,15 @@ import numpy as np
 
 from sysid_nn.base.arrays import Array, Indices, complete_rows, stretches
 from sysid_nn.base.immutable import Immutable
-from sysid_nn.data.channels import Channels
 from sysid_nn.data.faults import copied_columns, copy_sentence
-from sysid_nn.data.record import Data
+from sysid_nn.data.record import Channels, Data
 from sysid_nn.errors import DataError
 
 Records: TypeAlias = Data | Sequence[Data]
 # Two logs of one rig give slightly different mean sample times.
 _SAME_DT = 1e-3
 _CHANNEL_KEYS = ("name", "unit", "centre", "spread", "range")
+PART = 4000
 
 
 class Scale(Immutable):
@@ -241,3 +241,24 @@ def with_inputs(data: Records, task: str) -> Experiments:
     if not (experiments := Experiments.of(data)).n_inputs:
         raise DataError(f"{task} needs an input, but the data has none. Give it a u.")
     return experiments
+
+
+def liveliest(segments: Sequence[Segment], size: int = PART) -> Sequence[Segment]:
+    """Return about `size` samples: the stretches in which the signals vary most.
+
+    Data of less than twice that size is returned itself.
+    """
+    if sum(len(segment.y) for segment in segments) < 2 * size:
+        return segments
+    pieces = [
+        Segment(u[first : first + size], y[first : first + size])
+        for u, y in segments
+        for first in np.linspace(0, max(len(y) - size, 0), min(-(-len(y) // size), 16), dtype=int)
+    ]
+
+    def liveliness(piece: Segment) -> float:
+        columns = [column[~np.isnan(column)] for column in (*piece.u.T, *piece.y.T)]
+        return min(len(column) * column.var() if len(column) else 0.0 for column in columns)
+
+    pieces.sort(key=liveliness, reverse=True)
+    return pieces[: 1 + int(np.searchsorted(np.cumsum([len(y) for _, y in pieces]), size))]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from sysid_nn.base.arrays import Array, Indices, Mask, bridged, complete_rows, stretches
-from sysid_nn.data.channels import quoted
+from sysid_nn.base.formatting import quoted
 
 # The size that nine in ten normal deviates stay below.
 _NINE_IN_TEN = 1.645

@@ -8,8 +8,8 @@ from scipy import fft
 from scipy.linalg import cho_solve, lapack, solve_toeplitz, solve_triangular
 
 from sysid_nn.base.arrays import Array, Indices, Mask, bridged, delayed, row_blocks, stretches
-from sysid_nn.base.statistics import significant
 from sysid_nn.data.experiments import Segment
+from sysid_nn.metrics import significant
 
 # Noise-free data makes the products singular; this is a little above their rounding.
 _LAGGED_RIDGE = 1e-13

@@ -7,8 +7,9 @@ import numpy as np
 
 from sysid_nn.base import formatting
 from sysid_nn.base.arrays import Array, Indices, Mask, as_columns, complete_rows
-from sysid_nn.data.channels import Channels, quoted
+from sysid_nn.base.formatting import quoted
 from sysid_nn.data.experiments import Records, Segment, aligned, as_records, unbroken
+from sysid_nn.data.record import Channels
 from sysid_nn.errors import MOST_VALUES, DataError, SettingError, whole_number, within_limit
 
 if TYPE_CHECKING:

@@ -10,8 +10,16 @@ import numpy as np
 from sysid_nn.base.arrays import Array
 from sysid_nn.fit.error import OutputError
 from sysid_nn.metrics import correlation_time
-from sysid_nn.optimize.minimize import EXACT, NOT_FINITE, OUT_OF_ITERATIONS, Method, minimize
-from sysid_nn.optimize.problem import NormalEquations, Point, penalised
+from sysid_nn.optimize.minimize import (
+    EXACT,
+    NOT_FINITE,
+    OUT_OF_ITERATIONS,
+    Method,
+    NormalEquations,
+    Point,
+    minimize,
+    penalised,
+)
 
 _OVERFITTING = "stopped early: the held-out error no longer falls"
 _ROUND = 6

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import numpy as np
 
 from sysid_nn.base.arrays import Array, Mask
-from sysid_nn.base.threads import public
+from sysid_nn.base.process import public
 from sysid_nn.core.model import Model
 from sysid_nn.data.experiments import Records, as_records
 from sysid_nn.data.faults import from_running_median, output_spikes, usual_size

@@ -7,15 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from sysid_nn.base.arrays import Array
-from sysid_nn.base.progress import progress_bar
-from sysid_nn.core.dynamics import Run
+from sysid_nn.base.process import progress_bar
+from sysid_nn.core.structure import Run
 from sysid_nn.core.training import Training
 from sysid_nn.errors import DataError
 from sysid_nn.fit.descent import Descent
 from sysid_nn.fit.probe import StressTest
-from sysid_nn.fit.race import Race, Rival
+from sysid_nn.fit.race import Race, Rival, shoot
 from sysid_nn.fit.score import FOLDS
-from sysid_nn.fit.shooting import shoot
 from sysid_nn.fit.task import Contender, Settings, Task, Trainee, early_part
 from sysid_nn.optimize.minimize import method_name, minimize
 

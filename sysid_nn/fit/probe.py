@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from sysid_nn.base.arrays import Array, complete_rows
-from sysid_nn.core.dynamics import Run
 from sysid_nn.core.graph import Graph
 from sysid_nn.core.model import Model
+from sysid_nn.core.structure import Run
 from sysid_nn.data.record import Data
 
 _LONGEST = 16000

@@ -1,6 +1,17 @@
-"""Several starts for one fit, tried on part of a long record."""
+"""Fits from several starts, on part of a long record, and without buying closeness by memory.
 
-from collections.abc import Callable, Sequence
+When the model is too simple for the plant, the lowest error often comes from a pole on the unit
+circle, which the initial state excites so as to trace one record's slow errors. Such a model fails
+on the next record. It is kept only if it is significantly better than one that forgets, as it is
+for a plant that really integrates.
+
+In a predictor, a spare pole and zero can likewise slide together to the circle and trace one
+frequency of the noise; on any other record it then rings for ever. The exact likelihood charges for
+that with `-sum log(1 - p_i p_j)` over the predictor's poles. Squared errors leave that term out,
+which is harmless until a pole is near the circle.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
@@ -8,16 +19,23 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from sysid_nn.base.arrays import Array
-from sysid_nn.data.excerpts import PART, liveliest
-from sysid_nn.data.experiments import Segment
+from sysid_nn.data.experiments import PART, Segment, liveliest
 from sysid_nn.fit.error import Fit, Form, OutputError
-from sysid_nn.optimize.minimize import Iteration, minimize
+from sysid_nn.metrics import correlation_time
+from sysid_nn.optimize.minimize import Iteration, NormalEquations, Point, Solution, minimize
 
 # A part represents the record if its model does about as well on the whole.
 REPRESENTATIVE = 1.3
 _TRIAL_ITERATIONS = 8
 _REFILLS = 3
 Solve: TypeAlias = Callable[[OutputError[Any], list[Array]], Fit[Any]]
+# A memory is long if the record spans fewer time constants than this.
+_TIME_CONSTANTS = 10
+# In units of chi-squared.
+_LONGER_MEMORY = 20.0
+_HELD_BACK = "stopped early: a longer memory would not fit significantly better"
+# The term counts this many times, since the spare pair could choose among all frequencies.
+_WEIGHT = 4.0
 
 
 def fit_by_parts(
@@ -73,3 +91,98 @@ def best_of(
         points, steps = [best.x], best.steps[:-1]
     final = polish(points[0], max_iterations=max_iterations - len(steps), tolerance=tolerance)
     return Fit(problem, replace(final, steps=steps + final.steps))
+
+
+def fit_with_short_memory(
+    problem: OutputError[Any],
+    starts: Sequence[Array],
+    radius: Callable[[Array], float],
+    max_iterations: int = 100,
+    tolerance: float = 1e-8,
+    *,
+    calm: Array | None = None,
+) -> Fit[Any]:
+    """Fit from the best of several starting parameters; `radius` gives their slowest pole.
+
+    `calm` are parameters with a short memory, if all zeros will not do.
+    """
+
+    def memory_at(x: Array) -> float:
+        return memory(problem, radius(problem.parameters(x)))
+
+    free = (fit := best_of(problem, starts, max_iterations, tolerance)).solution
+    if memory_at(free.x) < 0.4 or not 1e-20 < free.cost < np.inf:
+        return fit
+    # White errors show that the structure is right, and then a stable optimum is to be trusted.
+    colour = max(correlation_time(problem.errors(free.x)) - 1.5, 0.0) + (memory_at(free.x) > 1)
+    if not colour:
+        return fit
+    calm = np.zeros(len(starts[0])) if calm is None else calm
+    candidates = [free, *_creep(problem, calm, max_iterations, tolerance)]
+    charges = [_LONGER_MEMORY * colour * memory_at(c.x) ** 2 for c in candidates]
+    misfits = [problem.n_counted * np.log(c.cost + 1e-300) for c in candidates]
+    return Fit(problem, candidates[np.argmin(np.add(misfits, charges))])
+
+
+def memory(problem: OutputError[Any], radius: float) -> float:
+    """Return 0 for no memory, rising to 1 for a long one, and 3 for an unstable model."""
+    if radius >= 1:
+        return 3.0
+    length = max(len(run.u) for run in problem.runs)
+    return min(1.0, -_TIME_CONSTANTS / (length * np.log(max(radius, 1e-9))))
+
+
+def _creep(
+    problem: OutputError[Any], calm: Array, max_iterations: int, tolerance: float
+) -> Iterator[Solution]:
+    """Yield each stop on the way from a model with a short memory to the nearest minimum."""
+    start, path = problem.unknowns(calm), []  # type: ignore[var-annotated]
+    end = minimize(
+        problem,
+        start,
+        max_iterations=max_iterations,
+        tolerance=tolerance,
+        damping=1.0,
+        scale=np.ones(len(start)),
+        watch=path.append,
+    )
+    yield end
+    for count, x in enumerate(path[:-1], start=2):
+        yield Solution(x, end.steps[count - 1].cost, _HELD_BACK, end.steps[:count])
+
+
+def forgetful(fit: Fit[Any], starts: list[Array], limit: int) -> Fit[Any]:
+    """Return a predictor's fit or, if its memory is long, one that is charged for that.
+
+    Its structure's `transition` gives the predictor's matrix F, and what turns a gradient in F into
+    one in the parameters.
+    """
+    (problem, found), predictor = fit, fit.structure
+    poles = np.linalg.eigvals(predictor.transition(fit.parameters)[0])
+    if not 1e-20 < found.cost < np.inf or memory(problem, np.abs(poles).max(initial=0.0)) < 1:
+        return fit
+
+    def charged(x: Array) -> Point[NormalEquations]:
+        point = problem(x)
+        if not np.isfinite(point.cost):
+            return point
+        matrix, pull_back = predictor.transition(problem.parameters(x))
+        poles, rate = np.linalg.eigvals(matrix), _WEIGHT / problem.n_counted
+        factor = np.exp(-rate * np.log(np.abs(1 - np.outer(poles, poles))).sum())
+
+        def quadratic() -> NormalEquations:
+            identity = np.eye(len(matrix))
+            terms = [p * np.linalg.inv(identity - p * matrix) for p in poles]
+            slopes, normal = pull_back(2 * np.sum(terms, axis=0).real.T), point.quadratic()
+            gradient = normal.gradient.copy()
+            gradient[: len(slopes)] += rate * point.cost * slopes
+            shared = normal.shared + rate * point.cost * np.outer(slopes, slopes) / 2
+            parts = shared, normal.cross, normal.own, gradient
+            return NormalEquations(*(factor * part for part in parts))
+
+        return Point(factor * point.cost, quadratic)
+
+    points = [found.x, *map(problem.unknowns, starts)]
+    fits = [minimize(charged, x, max_iterations=limit, tolerance=1e-6) for x in points]
+    best = min(fits, key=lambda fit: np.nan_to_num(fit.cost, nan=np.inf))
+    return Fit(problem, replace(best, cost=problem(best.x).cost))

@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from sysid_nn.base.arrays import Array, Indices, Mask, spread_out
-from sysid_nn.core.dynamics import Run
 from sysid_nn.core.graph import Graph, Stage
+from sysid_nn.core.structure import Run
 from sysid_nn.data.experiments import Segment
 from sysid_nn.errors import (
     MOST_UNKNOWNS,

@@ -11,16 +11,14 @@ import pandas as pd
 
 from sysid_nn.base.arrays import Array
 from sysid_nn.base.files import FilePath
-from sysid_nn.data.channels import quoted
+from sysid_nn.base.formatting import quoted
 from sysid_nn.data.record import Data
 from sysid_nn.errors import DataError, SettingError, plain_options
-from sysid_nn.io.arrays import frame_table
+from sysid_nn.io.cells import key, seconds_in
 from sysid_nn.io.clock import Clock, find_clock
-from sysid_nn.io.formats import open_tables
+from sysid_nn.io.formats import frame_table, open_tables
 from sysid_nn.io.grid import Grid, on_grid
-from sysid_nn.io.names import key, seconds_in
-from sysid_nn.io.table import Choice, Column, Options, Table, unknown_column
-from sysid_nn.io.values import values_of
+from sysid_nn.io.table import Choice, Column, Options, Table, unknown_column, values_of
 
 Columns: TypeAlias = Choice | Sequence[Choice] | None
 

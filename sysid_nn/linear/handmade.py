@@ -10,16 +10,15 @@ from typing import Any
 import numpy as np
 
 from sysid_nn.base.arrays import Array
-from sysid_nn.data.channels import Channels, quoted
+from sysid_nn.base.formatting import quoted
 from sysid_nn.data.experiments import Scale, Signature
-from sysid_nn.data.record import Names
+from sysid_nn.data.record import Channels, Names
 from sysid_nn.errors import SettingError, positive_number
-from sysid_nn.linear.continuous.forms import Process
-from sysid_nn.linear.continuous.model import ProcessModel
-from sysid_nn.linear.polynomial.model import PolynomialModel
-from sysid_nn.linear.reduction import minimal
+from sysid_nn.linear.continuous import Process, ProcessModel
+from sysid_nn.linear.polynomial import PolynomialModel
+from sysid_nn.linear.realization import minimal
 from sysid_nn.linear.sampling import Rational, transfer_matrix
-from sysid_nn.linear.statespace.model import StateSpaceModel
+from sysid_nn.linear.statespace import StateSpaceModel
 
 
 def idpoly(

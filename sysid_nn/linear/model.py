@@ -9,9 +9,8 @@ import numpy as np
 
 from sysid_nn.base.arrays import Array, complete_rows
 from sysid_nn.base.formatting import terms
-from sysid_nn.core.dynamics import System
 from sysid_nn.core.model import Model, signal_names
-from sysid_nn.core.parameters import Parameters
+from sysid_nn.core.structure import Parameters, System
 from sysid_nn.data.experiments import Records, Signature, as_records
 from sysid_nn.data.record import Data
 from sysid_nn.errors import SettingError, plain_options, positive_number, whole_number, within_limit

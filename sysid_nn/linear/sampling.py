@@ -7,7 +7,7 @@ import numpy as np
 from scipy.linalg import block_diag, expm
 
 from sysid_nn.base.arrays import Array, Indices, delayed
-from sysid_nn.core.dynamics import Trace
+from sysid_nn.core.structure import Trace
 from sysid_nn.linear.realization import Realization
 
 

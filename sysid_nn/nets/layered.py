@@ -13,7 +13,7 @@ from numba import uint64
 
 from sysid_nn.base.arrays import Array
 from sysid_nn.base.compiled import inlined
-from sysid_nn.core.loops import lean_row_function
+from sysid_nn.core.graph import lean_row_function
 from sysid_nn.data.experiments import Scale
 from sysid_nn.errors import SettingError, one_of, whole_number
 from sysid_nn.nets.net import Net, Start

@@ -8,8 +8,7 @@ import numpy as np
 from sysid_nn.base.arrays import Array, Indices, Mask
 from sysid_nn.base.compiled import Compiled
 from sysid_nn.base.immutable import Immutable, contents
-from sysid_nn.core.loops import Routine
-from sysid_nn.core.tape import taped
+from sysid_nn.core.graph import Routine
 from sysid_nn.data.experiments import Experiments, Scale, Signature
 from sysid_nn.data.regressors import Taps
 from sysid_nn.errors import SettingError, plain
@@ -54,6 +53,8 @@ class Net(Immutable):
     def routine(self, n_inputs: int, n_outputs: int, n_weights: int, fixed: Array) -> Routine:
         """Return the net in the form that the compiled loops take."""
         if self.evaluate is None:
+            from sysid_nn.core.tape import taped
+
             return taped(lambda x, w: self.formula(x, w, fixed), n_inputs, n_weights, n_outputs)
         return Routine(self.evaluate.pointer, fixed, self.work_size(n_inputs, fixed))
 

@@ -1,6 +1,6 @@
-"""A piecewise-linear curve of each input."""
+"""Piecewise-linear curves of each input: with free knots, a saturation, and a dead zone."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -47,3 +47,44 @@ class PiecewiseLinear(Net, stored_type="piecewise-linear"):
         knots, *bends = weights.reshape(-1, len(x.centre), self.knots)
         output = np.array(bends) * np.divide.outer(y_spread, x.spread)[..., None]
         return {"knots": x.undo(knots.T).T, "output": output}
+
+
+class _Limits(Net):
+    replaces_linear_term = True
+    _dead: ClassVar[bool]
+
+    def formula(self, x: Any, weights: Any, fixed: Array) -> Any:
+        """The weights are the lower limits, the upper, then each output's gains."""
+        table = weights.reshape(-1, len(x))
+        return table[2:] @ self._units(x, table[:2])
+
+    def _units(self, x: Any, limits: Any) -> Any:
+        return x - np.clip(x, *limits) if self._dead else np.clip(x, *limits)
+
+    def start(self, x: Array, y: Array, rng: np.random.Generator) -> Start:
+        # A limit must start inside the data, or nothing would pull on it.
+        share = 0.35 if self._dead else 0.1
+        limits = 0.97 * np.quantile(x, [share, 1 - share], axis=0) + 0.03 * x.mean(axis=0)
+        units = self._units(x, limits)
+        gains = np.linalg.lstsq(units - units.mean(axis=0), y, rcond=1e-10)[0]
+        weights = np.append(limits, gains.T)
+        outer, fixed = np.arange(len(weights)) >= limits.size, np.array([float(self._dead)])
+        return Start(weights, outer, fixed, weights, 1e-3, -units.mean(axis=0) @ gains)
+
+    def physical(self, weights: Array, fixed: Array, x: Scale, y_spread: Array) -> dict[str, Any]:
+        lower, upper, *gains = weights.reshape(-1, len(x.centre))
+        output = np.array(gains) * np.divide.outer(y_spread, x.spread)
+        level = np.zeros(len(output)) if self._dead else -output @ x.centre
+        return {"lower": x.undo(lower), "upper": x.undo(upper), "output": output, "offset": level}
+
+
+class Saturation(_Limits, stored_type="saturation"):
+    """`output @ clip(x, lower, upper)`, with the limits trained."""
+
+    _dead = False
+
+
+class DeadZone(_Limits, stored_type="dead-zone"):
+    """`output @ (x - clip(x, lower, upper))`, with the limits trained."""
+
+    _dead = True

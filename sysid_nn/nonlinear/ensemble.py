@@ -15,7 +15,7 @@ from sysid_nn.data.experiments import Records
 from sysid_nn.data.record import Data
 from sysid_nn.errors import SettingError, plain_options, whole_number
 from sysid_nn.linear.model import plant_of
-from sysid_nn.linear.statespace.model import StateSpaceModel
+from sysid_nn.linear.statespace import StateSpaceModel
 
 
 class Ensemble(Model, kw_only=True, stored_type="ensemble"):

@@ -9,8 +9,8 @@ from sysid_nn.base.arrays import Array, complete_rows, stretches
 from sysid_nn.core.graph import Graph, Stage, apply_static, static_graph
 from sysid_nn.data.experiments import Scale
 from sysid_nn.data.regressors import Taps
-from sysid_nn.nonlinear.function import physical_weights
 from sysid_nn.nonlinear.model import GraphModel
+from sysid_nn.nonlinear.regress import physical_weights
 
 
 class NarxModel(GraphModel, kw_only=True, stored_type="narx"):

@@ -4,30 +4,81 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from sysid_nn.base.arrays import Array, Indices, delayed
-from sysid_nn.core.dynamics import Run
 from sysid_nn.core.graph import Graph, Stage
-from sysid_nn.data.experiments import Experiments, Records, Segment
+from sysid_nn.core.structure import Run
+from sysid_nn.data.experiments import Experiments, Records, Segment, Signature
 from sysid_nn.data.regressors import Orders, order_matrix
 from sysid_nn.errors import MOST_UNKNOWNS, DataError, whole_number, within_limit
 from sysid_nn.fit.estimator import Loss, estimator
 from sysid_nn.fit.task import Contender, Penalty, Settings, Trainee, check_net, early_part
 from sysid_nn.linear.realization import Realization, table_of
-from sysid_nn.linear.statespace.ssest import Refiner, model_of
+from sysid_nn.linear.ssest import Refiner, model_of
 from sysid_nn.nets.layered import SigmoidNet
 from sysid_nn.nets.net import Net, some_rows
-from sysid_nn.nonlinear.estimation import (
+from sysid_nn.nonlinear.model import (
+    GraphModel,
     beside_linear,
     scaled_segments,
     selected_taps,
+    states_about_rest,
     train_on_free_runs,
+    visited_states,
 )
-from sysid_nn.nonlinear.model import states_about_rest, visited_states
-from sysid_nn.nonlinear.statespace import NeuralStateSpaceModel, state_labels
+from sysid_nn.nonlinear.regress import physical_weights
 from sysid_nn.optimize.minimize import Method
+
+
+class NeuralStateSpaceModel(GraphModel, kw_only=True, stored_type="neural-state-space"):
+    """`[x(t+1), y(t)] = offset + linear @ z + net(z[nonlinear])`, with z = [x(t), u(t - nk)]."""
+
+    @property
+    def name(self) -> str:
+        return f"Neural state space, order {self.order}, {self.net}"
+
+    @property
+    def order(self) -> int:
+        """The number of states."""
+        return self.graph.n_free_states
+
+    @property
+    def nk(self) -> list[int]:
+        """Each input's delay in samples."""
+        return self.graph.stages[0].lags[self.order :].tolist()
+
+    @property
+    def net(self) -> Any:
+        """The settings of the nonlinearity."""
+        return self.graph.stages[0].net
+
+    @property
+    def nonlinear(self) -> list[str]:
+        """The states and inputs that enter the net."""
+        labels = state_labels(self.order, self.signature)
+        return [labels[k] for k in self.graph.stages[0].selected]
+
+    @property
+    def weights(self) -> dict[str, Any]:
+        """`offset`, `linear` and the net's own weights, with u and y in physical units."""
+        stage, scale_of = self.graph.stages[0], self.signature.scale_of
+        scales = (scale_of(own, self.order) for own in (stage.channels, np.arange(stage.n_outputs)))
+        return physical_weights(stage, *scales)
+
+    def _describe(self) -> list[str]:
+        return [
+            "[x(t+1), y(t)] = offset + linear @ [x(t), u(t - nk)] + net(z)",
+            f"z = {', '.join(self.nonlinear)}",
+            f"nk = {', '.join(map(str, self.nk))}",
+        ]
+
+
+def state_labels(order: int, signature: Signature) -> list[str]:
+    """Return the names of the states, then of the inputs."""
+    return [*(f"x{k + 1}" for k in range(order)), *signature.inputs.names]
 
 
 @estimator

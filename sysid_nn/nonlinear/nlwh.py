@@ -15,11 +15,10 @@ from sysid_nn.data.experiments import Experiments, Records, unitless
 from sysid_nn.errors import whole_number
 from sysid_nn.fit.estimator import Loss, estimator, separate_orders
 from sysid_nn.fit.task import Penalty, Settings
-from sysid_nn.linear.polynomial.estimators import fit_oe
+from sysid_nn.linear.pem import fit_oe
 from sysid_nn.nets.layered import SigmoidNet
 from sysid_nn.nets.net import Net
-from sysid_nn.nonlinear.block_training import fit_blocks
-from sysid_nn.nonlinear.blocks import BlockModel, filter_stage, static_stage
+from sysid_nn.nonlinear.blocks import BlockModel, filter_stage, fit_blocks, static_stage
 from sysid_nn.optimize.minimize import Method
 
 _MOST_SHARES = 16

@@ -10,8 +10,17 @@ import numpy as np
 
 from sysid_nn.base.arrays import Array
 from sysid_nn.errors import DataError, SettingError, plain_options, positive_number, whole_number
-from sysid_nn.optimize.minimize import DampingRule, Method, Solution, minimize
-from sysid_nn.optimize.problem import NormalEquations, Point, Problem, Quadratic, Triangular
+from sysid_nn.optimize.minimize import (
+    DampingRule,
+    Method,
+    NormalEquations,
+    Point,
+    Problem,
+    Quadratic,
+    Solution,
+    Triangular,
+    minimize,
+)
 
 # Rows times columns squared, up to which QR is worth its tenfold cost.
 _SMALL = 3e6

@@ -11,8 +11,8 @@ from numpy import isnan
 
 from sysid_nn.base.arrays import Array
 from sysid_nn.base.formatting import frequency_label
+from sysid_nn.plots import MEASURED, colour, legend, panels, text
 from sysid_nn.plots.responses import Line, draw
-from sysid_nn.plots.style import MEASURED, colour, legend, panels, text
 
 
 def plot_noise(

@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 
 from sysid_nn.base.arrays import Array
 from sysid_nn.base.formatting import frequency_label, time_label
-from sysid_nn.plots.style import colour, legend, panels, text
+from sysid_nn.plots import colour, legend, panels, text
 
 _MOST_POINTS = 4000
 _STYLES: dict[str, dict[str, Any]] = {

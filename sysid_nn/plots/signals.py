@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from sysid_nn.base.arrays import Array, Mask, stretches
-from sysid_nn.plots.style import MEASURED, colour, legend, panels, text, thinned
+from sysid_nn.plots import MEASURED, colour, legend, panels, text, thinned
 
 _COLOUR_OF = {"spikes": 1, "clipped": 3, "frozen": 2, "missing": 4}
 _MOST_POINTS = 4000

@@ -1,13 +1,21 @@
-"""Whether one candidate's held-out errors are really smaller than another's."""
+"""Which candidate is really better than another, and which nets belong in a mean.
+
+Nets that fit a short record equally well differ widely beside it. Held-out stretches of such a
+record are too few to say which is right, but the mean of those that agree is seldom far off.
+"""
+
+from collections.abc import Sequence
+from math import ceil
+from typing import NamedTuple
 
 import numpy as np
 
 from sysid_nn.base.arrays import complete_rows
-from sysid_nn.base.statistics import significant
 from sysid_nn.fit.score import Score, size_of
-from sysid_nn.metrics import correlation_time
-from sysid_nn.select.board import Board, Entry
+from sysid_nn.metrics import correlation_time, significant
+from sysid_nn.nonlinear.ensemble import ensemble, trimmed_mean
 from sysid_nn.select.candidates import CONSTANT
+from sysid_nn.select.trial import Board, Entry, Trial
 
 # Ratios of RMS error within which the simpler model wins: of another kind, and of the same kind.
 _LEVEL, _LEVEL_IN_KIND = 1.02, 1.01
@@ -26,6 +34,11 @@ _SUGGESTIVE, _CONVINCING = 10.0, 40.0
 _FEW, _QUICK = 15, 0.9
 # The increments of the output, over those of the errors.
 _SHOWS = 1.05
+_KEPT, _FEWEST, _MOST = 0.6, 3, 8
+# Ratios of RMS error: to the closest fit, and to the best candidate's held-out error.
+_CLOSE, _GOOD = 1.1, 1.25
+# A net's distance from the mean on new input, over the error that the members leave.
+_TYPICAL = 0.5
 
 
 def simplest_level(ranked: list[Entry], in_closed_loop: bool) -> Entry:
@@ -156,3 +169,54 @@ def explains_the_step(entry: Entry, board: Board) -> bool:
     still = [r.replace(u=np.tile(r.u[complete_rows(r.u)][0], (len(r), 1))) for r in records]
     with_it, without = (size_of(board.scoring.errors(model, each)) for each in (records, still))
     return with_it < _STEP_LIKE * min(1.0, without)
+
+
+class Committee(NamedTuple):
+    """Judges nets by the held-out errors of the best `linear` model and of the `best` net."""
+
+    linear: float
+    best: float
+
+    def members(self, trials: Sequence[Trial]) -> list[int]:
+        """Return the positions of those that fit the data, less those that stray most on new input.
+
+        A net that stuck nearer to the linear model than to the closest fit gets no say.
+        """
+        least = min((trial.misfit for trial in trials), default=0.0)
+        bar = max(_CLOSE * least, min(np.sqrt(least * self.linear), _GOOD * self.best))
+        kept = [k for k, trial in enumerate(trials) if trial.misfit <= bar]
+        for _ in range(len(kept) - int(np.clip(ceil(_KEPT * len(kept)), _FEWEST, _MOST))):
+            distances = _distances([trials[k] for k in kept])
+            # Among equals, as when there is no probe, the lowest ranked goes.
+            del kept[-1 - int(np.argmax(distances[::-1]))]
+        return kept
+
+
+def agree(members: Sequence[Trial]) -> bool:
+    """Return whether more nets would change their mean by little, beside the error they leave."""
+    doubt = np.mean(_distances(members)) / np.sqrt(len(members))
+    return len(members) >= _FEWEST and bool(doubt <= _TYPICAL * mean_of(members).misfit)
+
+
+def is_typical(single: Trial, mean: Trial) -> bool:
+    """Return whether one net can stand for the mean."""
+    return size_of(single.response - mean.response) <= _TYPICAL * mean.misfit
+
+
+def mean_of(trials: Sequence[Trial]) -> Trial:
+    """Return the trial of these nets' ensemble, which no single one can carry away."""
+    if len(trials) == 1:
+        return trials[0]
+    models, errors, misfits, responses = zip(*trials, strict=True)
+    trim = (len(trials) + 1) // 4
+    return Trial(
+        ensemble(models, trim=trim),
+        trimmed_mean(errors, trim),
+        float(np.mean(misfits)),
+        trimmed_mean(responses, trim),
+    )
+
+
+def _distances(trials: Sequence[Trial]) -> list[float]:
+    agreed = np.median([trial.response for trial in trials], axis=0)
+    return [size_of(trial.response - agreed) for trial in trials]

@@ -1,1 +1,0 @@
-"""Continuous-time transfer functions and process models."""

@@ -1,1 +1,0 @@
-"""Finite impulse responses, with Gaussian-process priors."""

@@ -1,1 +1,0 @@
-"""Polynomial models, from ARX to Box-Jenkins."""
