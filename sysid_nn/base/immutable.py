@@ -8,7 +8,7 @@ import numpy as np
 
 def stored_as(key: str | None, *, default: Any = MISSING) -> Any:
     """Declare a field whose key in a model file is not its own name; with None it is left out."""
-    return field(default=default, repr=key is not None, metadata={"key": key})
+    return field(default=default, repr=False, metadata={"key": key})
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(stored_as,))

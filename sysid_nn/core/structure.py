@@ -62,6 +62,9 @@ class Structure(Dynamics, Protocol):
     def run_on(self, segment: Segment) -> Run:
         """Return the signals that drive it on a segment, its targets, and a guess of its state."""
 
+    def radius(self, parameters: Array) -> float:
+        """Return the magnitude of its slowest pole."""
+
 
 class System(NamedTuple):
     """A finished model in scaled units, and the states in which it is usually found."""

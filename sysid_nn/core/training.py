@@ -1,12 +1,14 @@
 """The record of how a model was estimated."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from sysid_nn.base.arrays import Array
-from sysid_nn.base.immutable import Immutable
+from sysid_nn.base.immutable import Immutable, stored_as
+from sysid_nn.core.disturbance import Disturbance, excerpt
 from sysid_nn.errors import SettingError
 from sysid_nn.metrics import fit_percent, rmse
 
@@ -40,17 +42,31 @@ class Training(Immutable, kw_only=True, stored_type="training"):
     penalty: float | None = None
     curve: Array | None = None
     outliers: int = 0
+    # Each run's errors in physical units, until a disturbance is asked for; or else that one.
+    left: "tuple[Array, ...] | Disturbance | None" = stored_as("disturbance", default=None)
 
     @classmethod
-    def scored(cls, targets: Array, errors: Array, spread: Array, **facts: Any) -> "Training":
-        """Return the record for these scaled targets (NaN: not counted) and errors."""
+    def scored(
+        cls, targets: Array, runs: Sequence[Array], spread: Array, **facts: Any
+    ) -> "Training":
+        """Return the record for these scaled targets (NaN: not counted) and each run's errors."""
+        errors = np.concatenate(runs)
         modelled = np.where(np.isfinite(errors), targets + errors, np.nan)
         return cls(
             samples=int(np.max(np.sum(~np.isnan(targets), axis=0))),
             fit=fit_percent(targets, modelled),
             rmse=rmse(targets, modelled) * spread,
+            left=None if facts["focus"] == "static" else tuple(e * spread for e in excerpt(runs)),
             **facts,
         )
+
+    @cached_property
+    def disturbance(self) -> Disturbance | None:
+        """The model of the errors. It is fitted when first used, as it may outlast a whole fit."""
+        return Disturbance.fitted_to(self.left) if isinstance(self.left, tuple) else self.left
+
+    def _to_stored(self) -> dict[str, Any]:
+        return super()._to_stored() | {"disturbance": self.disturbance}
 
     @property
     def history(self) -> "pd.DataFrame":
@@ -77,4 +93,5 @@ class Training(Immutable, kw_only=True, stored_type="training"):
         return [
             f"Fit to {self.samples} estimation samples, by {_SCORED_BY[self.focus]}: {fits}",
             f"Training: {', '.join(facts)}; {self.stop}",
+            *([self.disturbance.describe(outputs)] if self.disturbance else []),
         ]

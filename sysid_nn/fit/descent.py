@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from sysid_nn.base.arrays import Array
+from sysid_nn.fit.disturbed import Disturbed
 from sysid_nn.fit.error import OutputError
 from sysid_nn.metrics import correlation_time
 from sysid_nn.optimize.minimize import (
@@ -101,13 +102,14 @@ class Descent:
             np.pad(self.prior.stiffness, padding),
             np.pad(self.prior.anchor, padding),
         )
+        is_settled = self.follows == "nothing" and not isinstance(self.problem, Disturbed)
         while (left := up_to - self.iterations) > 0:
             before = self.cost
             found = minimize(
                 penalised(self._at, self.penalty * stiffness, anchor),
                 self.x,
                 method=self.method,
-                max_iterations=left if self.follows == "nothing" else min(left, _ROUND),
+                max_iterations=left if is_settled else min(left, _ROUND),
                 tolerance=tolerance,
                 patience=_ROUND,
                 damping=self.damping,
@@ -121,6 +123,8 @@ class Descent:
             if ended or (self._adapt(before, found.converged) and found.converged):
                 self.stop = found.stop
                 break
+            if (retuned := self.problem.retuned(self.x)) is not self.problem:
+                self.problem, self._latest = retuned, None
         if self.patience is not None and self._best is not None:
             self.x = self._best[1]
 

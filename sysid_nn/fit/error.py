@@ -5,7 +5,7 @@ time and outputs. S comes from an autoregression of each output's errors.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from scipy.linalg import lapack
@@ -14,10 +14,9 @@ from sysid_nn.base.arrays import Array, Mask
 from sysid_nn.base.filtering import filtered
 from sysid_nn.base.process import made_ahead
 from sysid_nn.core.structure import Run, Structure, Trace
-from sysid_nn.core.training import Training
 from sysid_nn.data.experiments import Segment
 from sysid_nn.data.lagged import whitener
-from sysid_nn.fit.score import Score, held_out
+from sysid_nn.fit.score import FOLDS, Score, held_out
 from sysid_nn.optimize.minimize import NormalEquations, Point, Solution
 
 # Numbers in a Jacobian from which a second core pays.
@@ -77,18 +76,39 @@ class OutputError(Generic[Form]):
         """Return the problem of fitting a structure to these segments."""
         return cls(structure, [structure.run_on(segment) for segment in segments])
 
-    def split(self, fold: int, stretches: int | None) -> tuple[Self, Self]:
+    def with_runs(self, runs: Sequence[Run], structure: Form | None = None) -> "OutputError[Form]":
+        """Return the same kind of problem on other runs, and perhaps of another structure."""
+        return OutputError(structure or self.dynamics, runs)
+
+    def split(
+        self, fold: int, stretches: int | None, folds: int = FOLDS
+    ) -> tuple["OutputError[Form]", "OutputError[Form]"]:
         """Return problems, in the same unknowns, for the kept targets and for those `held_out`."""
-        masks = held_out([run.y for run in self.runs], fold, stretches)
+        masks = held_out([run.y for run in self.runs], fold, stretches, folds)
         pairs = list(zip(self.runs, masks, strict=True))
         kept = [run._replace(y=np.where(mask, np.nan, run.y)) for run, mask in pairs]
         aside = [run._replace(y=np.where(mask, run.y, np.nan)) for run, mask in pairs]
-        return type(self)(self.dynamics, kept), type(self)(self.dynamics, aside)
+        return self.with_runs(kept), self.with_runs(aside)
 
     def rms(self, x: Array) -> float:
         """Return the root mean square error; a very large number if the model diverges."""
         value = np.sqrt(2 * self(x).cost / max(self.n_counted, 1))
         return float(value) if np.isfinite(value) else 1e150
+
+    def score(self, x: Array) -> Score:
+        """Return the errors on its targets."""
+        errors = np.nan_to_num(self.errors(x), nan=1e100).clip(-1e100, 1e100)
+        return Score(np.where(np.isnan(self.targets), np.nan, errors))
+
+    def run_errors(self, x: Array) -> list[Array]:
+        """Return output minus target for each run, as the model leaves them."""
+        pairs = zip(OutputError.traces(self, x), self.runs, strict=True)
+        with np.errstate(all="ignore"):
+            return [trace.outputs - run.y for trace, run in pairs]
+
+    def retuned(self, x: Array) -> "OutputError[Form]":
+        """Return the problem to go on with from `x`."""
+        return self
 
     def unknowns(self, parameters: Array) -> Array:
         """Return the parameters followed by each run's guessed state."""
@@ -190,23 +210,7 @@ class Fit(NamedTuple, Generic[Form]):
     @property
     def score(self) -> Score:
         """The errors on the targets that it was fitted to."""
-        errors = np.nan_to_num(self.problem.errors(self.solution.x), nan=np.inf, posinf=np.inf)
-        return Score(np.where(np.isnan(self.problem.targets), np.nan, errors))
-
-
-def training_of(fits: Sequence[Fit[Any]], spread: Array, focus: str, n_parameters: int) -> Training:
-    """Return the record of fits that share out the outputs among them."""
-    slowest = max((fit[1] for fit in fits), key=lambda s: (not s.converged, s.iterations))
-    return Training.scored(
-        np.hstack([problem.targets for problem, _ in fits]),
-        np.hstack([problem.errors(solution.x) for problem, solution in fits]),
-        spread,
-        method="Levenberg-Marquardt",
-        focus=focus,
-        stop=slowest.stop,
-        iterations=slowest.iterations,
-        parameters=n_parameters,
-    )
+        return self.problem.score(self.solution.x)
 
 
 def inverse(information: Array) -> Array:

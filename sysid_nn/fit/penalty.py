@@ -2,24 +2,34 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from sysid_nn.base.arrays import Array
 from sysid_nn.base.process import progress_bar
 from sysid_nn.core.structure import Run
 from sysid_nn.core.training import Training
+from sysid_nn.data.experiments import Signature
 from sysid_nn.errors import DataError
 from sysid_nn.fit.descent import Descent
+from sysid_nn.fit.disturbed import (
+    Disturbed,
+    follows_the_input,
+    held_out_score,
+    is_coloured,
+    is_far_better,
+    record_of,
+)
+from sysid_nn.fit.error import OutputError
 from sysid_nn.fit.probe import StressTest
 from sysid_nn.fit.race import Race, Rival, shoot
-from sysid_nn.fit.score import FOLDS
-from sysid_nn.fit.task import Contender, Settings, Task, Trainee, early_part
+from sysid_nn.fit.score import FOLDS, STRETCHES
+from sysid_nn.fit.task import Settings, Task, Trainee, early_part
+from sysid_nn.metrics import significant
 from sysid_nn.optimize.minimize import method_name, minimize
 
-# Iterations before the penalty is judged, and on each rung of the ladder of penalties.
-_SETTLE, _RUNG = 48, 20
+# Iterations on each rung of the ladder of penalties.
+_RUNG = 20
 _RUNG_FACTOR = 5.0
 _MOST_RUNGS, _MOST_REFITS = 8, 3
 # Ratios of squared error: a net must beat its linear start; two nets are level; and a held-out
@@ -52,10 +62,13 @@ class Judge:
 
     def decide(self) -> Verdict | None:
         """Return the net to use, or None if the linear model should stay as it is."""
-        first, erratic = self._attempt(self._race.draws, 0)
+        first, erratic = self._attempt(self._race.first_leaders, 0)
         if not erratic or (first and self._is_long) or self._race.settings.penalty == "holdout":
             return first
-        others = (self._attempt(self._race.draw(), fold)[0] for fold in range(1, _COMMITTEE))
+        others = (
+            self._attempt(self._race.leaders(self._race.draw(), fold), fold)[0]
+            for fold in range(1, _COMMITTEE)
+        )
         if self._is_long:
             return next(filter(None, islice(others, FOLDS - 1)), None)
         members = [verdict for verdict in (first, *others) if verdict is not None]
@@ -67,15 +80,9 @@ class Judge:
         )
         return self._consensus([m for m in members if m.descent.cost <= halfway] or members)
 
-    def _attempt(
-        self, draws: Sequence[Sequence[Contender]], fold: int
-    ) -> tuple[Verdict | None, bool]:
+    def _attempt(self, leaders: Sequence[Rival], fold: int) -> tuple[Verdict | None, bool]:
         """Return one fold's verdict, and whether another try might well end far from it."""
-        race, bar = self._race, _BETTER * self._held_out_of_linear(fold)
-        fields = [
-            [race.enter(each, early_part(each.trainee), fold) for each in draw] for draw in draws
-        ]
-        leaders = [race.leader(field, min(_SETTLE, self._budget // 2), 3e-4) for field in fields]
+        bar = _BETTER * self._held_out_of_linear(fold)
         trained = min(leader.descent.curve[-1][0] for leader in leaders) ** 2
         erratic = all(leader.held_out > _ERRATIC * trained for leader in leaders)
         rungs = [rung for leader in leaders for rung in self._ladder(leader, fold, bar)]
@@ -112,7 +119,7 @@ class Judge:
 
     def _held_out_of_linear(self, fold: int) -> float:
         """Return the error to beat: the geometric mean of fits with and without those targets."""
-        (kept, aside), x = self._early_linear.problem.split(fold, 3), self._early_linear.x
+        (kept, aside), x = self._early_linear.problem.split(fold, STRETCHES), self._early_linear.x
         return aside.rms(x) * aside.rms(minimize(kept, x, max_iterations=3).x)
 
     def _ladder(self, rung: Rival, fold: int, bar: float) -> Iterator[Rival]:
@@ -161,8 +168,7 @@ class Judge:
             penalty=self._race.first_penalty if trusting else rung.descent.penalty,
             test=self._race.tester(problem),
         )
-        # A step matters while it gains about as much as one sample's squared error.
-        descent.advance(self._budget, float(np.clip(0.6 / problem.n_counted, 1e-5, 3e-4)))
+        descent.advance(self._budget, _tolerance(problem))
         return Verdict(trainee.at(descent.x), descent)
 
     def _consensus(self, members: Sequence[Verdict]) -> Verdict:
@@ -191,24 +197,25 @@ class Judge:
 
 
 class Trained(NamedTuple):
-    """The graph with its runs' initial states, and how it got there."""
+    """The graph with its runs' initial states, how it got there, and the signals that it is for."""
 
     trainee: Trainee
     training: Training
+    signature: Signature
 
 
 @np.errstate(all="ignore")
-def train(task: Task, settings: Settings, y_spread: Array) -> Trained:
-    """Train a task's graph; `y_spread` turns its errors into physical units."""
+def train(task: Task, settings: Settings, signature: Signature) -> Trained:
+    """Train a task's graph on signals that are scaled by this signature."""
     with progress_bar("training", " steps") as bar:
         race = Race(task, settings, bar.update)
         verdict = _verdict(race)
     trainee, descent = verdict or (race.draws[0][0].trainee, None)
-    problem = trainee.problem
-    training = Training.scored(
-        problem.targets,
-        problem.errors(trainee.x),
-        y_spread,
+    problem = descent.problem.with_runs(trainee.runs) if descent else trainee.problem
+    record = record_of(
+        [(problem, trainee.x)],
+        signature,
+        offset=True,
         method=method_name(settings.method),
         focus=task.focus,
         stop=descent.stop if descent else _STAYED_LINEAR,
@@ -217,7 +224,7 @@ def train(task: Task, settings: Settings, y_spread: Array) -> Trained:
         penalty=descent.penalty if descent else None,
         curve=np.array(descent.curve) if descent else None,
     )
-    return Trained(trainee, training)
+    return Trained(trainee, *record)
 
 
 def _verdict(race: Race) -> Verdict | None:
@@ -225,6 +232,9 @@ def _verdict(race: Race) -> Verdict | None:
     enough = np.sum(~np.isnan(race.draws[0][0].trainee.problem.targets).all(axis=1)) >= 3 * FOLDS
     if settings.early_stopping and not enough:
         raise DataError("There are too few samples to hold some out. Turn early_stopping off.")
+    may_be_disturbed = settings.disturbance and race.task.focus == "simulation" and enough
+    if may_be_disturbed and (rival := _disturbed_rival(race)):
+        return _finished(race, rival)
     if settings.holds_out and linear is not None and enough and not settings.early_stopping:
         return Judge(race, linear).decide() if race.noise > 1e-20 else None
     fold = 0 if settings.early_stopping else None
@@ -236,3 +246,46 @@ def _verdict(race: Race) -> Verdict | None:
     ]
     best = min(leaders, key=lambda rival: race.objective(rival) if fold is None else rival.held_out)
     return Verdict(best.part.at(best.descent.x), best.descent)
+
+
+def _disturbed_rival(race: Race) -> Rival | None:
+    """Return a net that allows for a disturbance, trained without one fold, if one is needed."""
+    plain = min(race.first_leaders, key=race.objective)
+    problem, x, is_forced = plain.part.problem, plain.descent.x, race.settings.disturbance is True
+    if not (is_forced or is_coloured(problem, x)):
+        return None
+    under = Disturbed.at(plain.descent.problem, x).disturbance
+    starts = [each for draw in race.draws for each in draw if not each.shooting]
+    rivals = [race.enter(each, early_part(each.trainee), 0, under) for each in starts]
+    rivals.append(race.enter(plain.candidate._replace(shooting=False), plain.part.at(x), 0, under))
+    other = race.leader(rivals, race.first_iterations, 3e-4)
+    if is_forced:
+        return other
+    own, theirs = (held_out_score(0, each.part.problem, each.descent.x) for each in (other, plain))
+    if follows_the_input(other.descent.problem, other.descent.x):
+        return other if is_far_better(own, theirs) else None
+    return None if significant(theirs.gain_over(own)) else other
+
+
+def _finished(race: Race, rival: Rival) -> Verdict:
+    """Train a net that allows for a disturbance on all targets; the evidence suits white errors."""
+    whole, reached = rival.candidate.trainee, rival.part.at(rival.descent.x)
+    trainee = reached if early_part(whole) is whole else Trainee(reached.graph, whole.runs)
+    if race.settings.early_stopping:
+        return Verdict(trainee, rival.descent)
+    problem = Disturbed.at(trainee.problem, trainee.x)
+    descent = rival.descent.branch(problem=problem, x=trainee.x, test=race.tester(problem))
+    descent.advance(race.settings.max_iterations, _tolerance(problem))
+    if race.settings.holds_out and (linear := race.task.linear):
+        stress = StressTest(linear.graph, linear.runs, np.random.default_rng(race.settings.seed))
+        for _ in range(_MOST_RUNGS):
+            if stress.is_bounded(trainee.at(descent.x).graph):
+                break
+            descent = descent.branch(penalty=_RUNG_FACTOR * descent.penalty, follows="nothing")
+            descent.advance(descent.iterations + _RUNG, 3e-4)
+    return Verdict(trainee.at(descent.x), descent)
+
+
+def _tolerance(problem: OutputError[Any]) -> float:
+    """A step matters while it gains about as much as one sample's squared error."""
+    return float(np.clip(0.6 / problem.n_counted, 1e-5, 3e-4))

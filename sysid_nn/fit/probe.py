@@ -63,6 +63,10 @@ class StressTest:
         typical = np.sqrt(np.mean(gaps**2, axis=0))
         return bool((typical < self._typical).all() and (gaps.max(axis=0) < self._largest).all())
 
+    def is_bounded(self, graph: Graph) -> bool:
+        """Return whether a graph at least does not blow up."""
+        return within_reason(self.response(graph), self._low.min(axis=0), self._high.max(axis=0))
+
     def response(self, graph: Graph) -> Array:
         """Return a graph's outputs for the new inputs."""
         return graph.trace(graph.parameters, np.zeros(len(graph.state_lags)), self.u).outputs
@@ -108,5 +112,9 @@ class Probe(NamedTuple):
 
     def allows(self, response: Array) -> bool:
         """Return whether outputs stay within reason."""
-        strayed = np.abs(response - (self.low + self.high) / 2)
-        return bool((strayed < _BLOWN_UP * (self.high - self.low)).all())
+        return within_reason(response, self.low, self.high)
+
+
+def within_reason(response: Array, low: Array, high: Array) -> bool:
+    """Return whether outputs stay near a range in which they are expected."""
+    return bool((np.abs(response - (low + high) / 2) < _BLOWN_UP * (high - low)).all())

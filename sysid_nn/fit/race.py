@@ -6,15 +6,19 @@ than one segment. The segments then grow until they are the whole record again.
 """
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sysid_nn.base.arrays import Array
+from sysid_nn.core.disturbance import Disturbance
 from sysid_nn.core.structure import Run
 from sysid_nn.fit.descent import Descent, Prior
+from sysid_nn.fit.disturbed import Disturbed
 from sysid_nn.fit.error import OutputError
-from sysid_nn.fit.task import Contender, Settings, Task, Trainee
+from sysid_nn.fit.score import STRETCHES
+from sysid_nn.fit.task import Contender, Settings, Task, Trainee, early_part
 from sysid_nn.metrics import correlation_time
 
 _GROWTH = 4
@@ -22,6 +26,8 @@ _MOST_SEGMENTS = 100
 _SHOOTING_ITERATIONS = 18
 _FIRST_PENALTY = 0.3
 _HEAT = 18
+# Iterations before a net is judged on held-out targets.
+_SETTLE = 48
 _PATIENCE = 12
 
 
@@ -85,7 +91,7 @@ class Race:
         self._on_step = on_step
         self.task, self.settings, self.serial = task, settings, task.focus != "static"
         self._rng = np.random.default_rng(settings.seed)
-        self.draws = self.draw()
+        self.draws, self.first_iterations = self.draw(), min(_SETTLE, settings.max_iterations // 2)
         first = task.linear or self.draws[0][0].trainee
         errors = first.problem.errors(first.x)
         self.noise = np.nanmean(errors**2) * (correlation_time(errors) if self.serial else 1.0)
@@ -95,21 +101,34 @@ class Race:
         """Return a new draw of rivals for each of the starts that were asked for."""
         return [self.task.begin(self._rng) for _ in range(self.settings.starts)]
 
-    def enter(self, candidate: Contender, part: Trainee, fold: int | None) -> Rival:
-        """Return a rival that is ready to train, on all targets or without one `fold` of them."""
+    def enter(
+        self,
+        candidate: Contender,
+        part: Trainee,
+        fold: int | None,
+        under: Disturbance | None = None,
+    ) -> Rival:
+        """Return a rival that is ready to train, on all targets or without one `fold` of them.
+
+        It allows for the disturbance that it is `under`, if any.
+        """
         settings = self.settings
         problem, held = part.problem, None
         if fold is not None:
-            problem, held = problem.split(fold, 3 if self.serial else None)
+            problem, held = problem.split(fold, STRETCHES if self.serial else None)
         start = Trainee(part.graph, problem.runs)
         if candidate.shooting:
             start = shoot(start, candidate.prior, self.first_penalty, settings.max_iterations)
+        first_penalty = self.first_penalty
+        if under:
+            problem = Disturbed(part.graph, problem.runs, under)
+            first_penalty = min(problem.size**2, first_penalty)
         penalty = 0.0 if settings.early_stopping and settings.holds_out else settings.penalty
         descent = Descent(
             problem,
             candidate.prior,
             start.x,
-            penalty=self.first_penalty if isinstance(penalty, str) else float(penalty),
+            penalty=first_penalty if isinstance(penalty, str) else float(penalty),
             follows="evidence" if isinstance(penalty, str) else "nothing",
             serial=self.serial,
             method=settings.method,
@@ -129,6 +148,18 @@ class Race:
         best = min(rivals, key=self.objective)
         best.descent.advance(iterations, tolerance)
         return best
+
+    def leaders(self, draws: Sequence[Sequence[Contender]], fold: int) -> list[Rival]:
+        """Return the best of each draw, trained without a fold's targets until it can be judged."""
+        fields = (
+            [self.enter(each, early_part(each.trainee), fold) for each in draw] for draw in draws
+        )
+        return [self.leader(field, self.first_iterations, 3e-4) for field in fields]
+
+    @cached_property
+    def first_leaders(self) -> list[Rival]:
+        """The `leaders` of the first draws on the first fold."""
+        return self.leaders(self.draws, 0)
 
     def objective(self, rival: Rival) -> float:
         """Return the penalised cost, on a footing that rivals with their own penalties share."""

@@ -10,21 +10,25 @@ from sysid_nn.data.lagged import whitener
 from sysid_nn.metrics import correlation_time
 
 FOLDS = 4
+# In each fold of a fit to a time series.
+STRETCHES = 3
 
 
-def held_out(targets: Sequence[Array], fold: int, stretches: int | None) -> list[Mask]:
-    """Return which rows (N, 1) of each table a fold hides: a quarter of those that have a target.
+def held_out(
+    targets: Sequence[Array], fold: int, stretches: int | None, folds: int = FOLDS
+) -> list[Mask]:
+    """Return which rows (N, 1) of each table a fold hides: its share of those that have a target.
 
-    They lie in so many `stretches`, through which a model runs on like any other. With None, every
-    fourth row is hidden.
+    They lie in so many `stretches`, through which a model runs on like any other. With None, they
+    are single rows.
 
     >>> held_out([np.ones((8, 1))], 0, 2)[0].ravel().astype(int)
     array([0, 0, 1, 0, 0, 0, 1, 0])
     """
     rank = np.concatenate([~np.isnan(y).all(axis=1) for y in targets]).cumsum() - 1
-    part = rank if stretches is None else np.maximum(rank, 0) * stretches * FOLDS // (rank[-1] + 1)
+    part = rank if stretches is None else np.maximum(rank, 0) * stretches * folds // (rank[-1] + 1)
     # The middle goes first, since the ends of a record are the least like the rest.
-    hidden = part % FOLDS == (2, 1, 3, 0)[fold % FOLDS]
+    hidden = part % folds == (2, 1, 3, 0)[fold % FOLDS]
     return np.split(hidden[:, None], np.cumsum([len(y) for y in targets])[:-1])
 
 

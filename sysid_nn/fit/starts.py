@@ -96,19 +96,18 @@ def best_of(
 def fit_with_short_memory(
     problem: OutputError[Any],
     starts: Sequence[Array],
-    radius: Callable[[Array], float],
     max_iterations: int = 100,
     tolerance: float = 1e-8,
     *,
     calm: Array | None = None,
 ) -> Fit[Any]:
-    """Fit from the best of several starting parameters; `radius` gives their slowest pole.
+    """Fit from the best of several starting parameters.
 
     `calm` are parameters with a short memory, if all zeros will not do.
     """
 
     def memory_at(x: Array) -> float:
-        return memory(problem, radius(problem.parameters(x)))
+        return memory(problem, problem.dynamics.radius(problem.parameters(x)))
 
     free = (fit := best_of(problem, starts, max_iterations, tolerance)).solution
     if memory_at(free.x) < 0.4 or not 1e-20 < free.cost < np.inf:
@@ -186,3 +185,45 @@ def forgetful(fit: Fit[Any], starts: list[Array], limit: int) -> Fit[Any]:
     fits = [minimize(charged, x, max_iterations=limit, tolerance=1e-6) for x in points]
     best = min(fits, key=lambda fit: np.nan_to_num(fit.cost, nan=np.inf))
     return Fit(problem, replace(best, cost=problem(best.x).cost))
+
+
+class _Held(OutputError[Form]):
+    """A problem with a steep cost on a pole that dies away by too few time constants in a run."""
+
+    def __init__(self, free: OutputError[Form], time_constants: float) -> None:
+        super().__init__(free.dynamics, free.runs)
+        length = max(len(run.u) for run in free.runs)
+        self._free, self._limit = free, np.exp(-time_constants / length)
+        self._leeway = max(1 - self._limit, 0.5 / length)
+
+    def __call__(self, x: Array) -> Point[NormalEquations]:
+        point, parameters, radius = self._free(x), self.parameters(x), self.dynamics.radius
+        if not (np.isfinite(point.cost) and (now := radius(parameters)) > self._limit):
+            return point
+        weight = np.sqrt(20 * point.cost) / self._leeway
+        excess = weight * (now - self._limit)
+
+        def quadratic() -> NormalEquations:
+            moved = [radius(each) for each in parameters + 1e-7 * np.eye(len(parameters))]
+            slopes, normal = weight * (np.array(moved) - now) / 1e-7, point.quadratic()
+            gradient = normal.gradient + excess * np.pad(slopes, (0, len(x) - len(slopes)))
+            shared = normal.shared + np.outer(slopes, slopes)
+            return replace(normal, shared=shared, gradient=gradient)
+
+        return Point(point.cost + 0.5 * excess**2, quadratic)
+
+
+def within(time_constants: float, solve: Solve) -> Solve:
+    """Return a solver whose fits die away by so many time constants over the longest run."""
+
+    def held(problem: OutputError[Any], starts: list[Array]) -> Fit[Any]:
+        found = solve(_Held(problem, time_constants), starts).solution
+        return Fit(problem, replace(found, cost=problem(found.x).cost))
+
+    return held
+
+
+def spans(fit: Fit[Any]) -> float:
+    """Return how many of a fit's slowest time constants a run spans; below 0 if unstable."""
+    radius = fit.structure.radius(fit.parameters)
+    return float(-np.log(max(radius, 1e-9)) * max(len(run.u) for run in fit.problem.runs))

@@ -19,6 +19,7 @@ from sysid_nn.errors import (
     within_limit,
 )
 from sysid_nn.fit.descent import Prior
+from sysid_nn.fit.disturbed import ALLOWANCES, Allowance
 from sysid_nn.fit.error import OutputError
 from sysid_nn.nets.net import Net, Start
 from sysid_nn.optimize.minimize import Method, method_name, minimize
@@ -131,6 +132,7 @@ class Settings:
     starts: int
     max_iterations: int
     seed: int
+    disturbance: Allowance = "auto"
 
     def __post_init__(self) -> None:
         if isinstance(self.penalty, str):
@@ -138,6 +140,7 @@ class Settings:
         else:
             positive_number("penalty", self.penalty, or_zero=True)
         one_of("early_stopping", self.early_stopping, (False, True))
+        one_of("disturbance", self.disturbance, ALLOWANCES)
         method_name(self.method)
         within_limit(whole_number("starts", self.starts, 1), 10_000, "starts", "Lower starts")
         whole_number("max_iterations", self.max_iterations)

@@ -344,7 +344,7 @@ def _tuned(start: Training, graph: Graph, experiments: Experiments, iterations: 
     problem = OutputError(graph, measured_runs(graph, experiments.segments))
     return Training.scored(
         problem.targets,
-        problem.errors(problem.unknowns(graph.parameters)),
+        problem.run_errors(problem.unknowns(graph.parameters)),
         experiments.signature.y_scale.spread,
         method=f"{start.method}, then held-out free runs",
         focus="simulation",

@@ -286,7 +286,7 @@ def fit_gp(
     function = replace(blank, posteriors=tuple(posteriors))
     training = Training.scored(
         signature.y_scale.apply(y),
-        (function.predict(x) - y) / signature.y_scale.spread,
+        [(function.predict(x) - y) / signature.y_scale.spread],
         signature.y_scale.spread,
         method=_METHODS[net.tune],
         focus="static",

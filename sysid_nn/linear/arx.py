@@ -58,7 +58,7 @@ def arx(
     targets, errors = map(np.concatenate, zip(*blocks, strict=True))
     training = Training.scored(
         targets,
-        errors,
+        [errors],
         signature.y_scale.spread,
         method="least squares",
         focus="prediction",
@@ -150,7 +150,9 @@ def constant(data: Records) -> PolynomialModel:
         "stop": "solved directly",
         "parameters": ny,
     }
-    training = Training.scored(targets, -targets, signature.y_scale.spread, **facts)
+    training = Training.scored(
+        targets, [-y for _, y in segments], signature.y_scale.spread, **facts
+    )
     polynomials = in_units(signature, np.zeros((ny, len(signature.inputs), 1)))
     return PolynomialModel(
         signature=signature, structure="Constant", training=training, **polynomials
@@ -193,7 +195,7 @@ def iv(
     )
     training = Training.scored(
         np.where(np.isnan(errors), np.nan, np.concatenate([y for _, y in segments])),
-        -errors,
+        [-errors],
         signature.y_scale.spread,
         method="instrumental variables",
         focus="prediction",

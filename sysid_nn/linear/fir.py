@@ -341,12 +341,12 @@ def _fitted_model(experiments: Experiments, fits: list[Fitted], nk: int, offset:
 
 def _settled_errors(
     segments: list[Segment], impulse: Array, nk: int, levels: Array
-) -> tuple[Array, Array]:
+) -> tuple[Array, list[Array]]:
     """Return the targets and simulation errors, once the unknown past has left the model.
 
     If that leaves too little, all is scored, from rest at the mean or the first input.
     """
-    reach, targets, errors = nk + len(impulse) - 1, [], []
+    reach, targets, errors = nk + len(impulse) - 1, [], list[Array]()
     settled = sum(max(len(y) - reach, 0) for _, y in segments)
     first = reach if settled > min(1000, sum(len(y) for _, y in segments) / 2) else 0
     for u, y in (segment for segment in segments if len(segment.y) > first):
@@ -360,4 +360,4 @@ def _settled_errors(
         targets.append(y[first:])
         rivals = [(moves + past + levels - y)[first:] for past in (0.0, pending)]
         errors.append(min(rivals, key=lambda error: float(np.nansum(error**2))))
-    return np.concatenate(targets), np.concatenate(errors)
+    return np.concatenate(targets), errors

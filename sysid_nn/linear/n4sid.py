@@ -142,7 +142,7 @@ def n4sid(
     targets, errors = _errors(best.subspace, best.model, experiments.segments)
     training = Training.scored(
         targets,
-        errors,
+        [errors],
         experiments.signature.y_scale.spread,
         method=f"subspace method with horizon {best.subspace.horizon}",
         focus="prediction",

@@ -99,11 +99,11 @@ def _fit_output(
     Values that are `known` to be near the best spare it the scan.
     """
     fit = partial(_fit, segments=segments, max_iterations=max_iterations)
-    chosen = fit(at_rest, _starts(at_rest, segments) if known is None else [known])
+    chosen = fit(at_rest, scanned(at_rest, segments) if known is None else [known])
     if not may_be_moving:
         return chosen
     if known is None:
-        moving = fit(at_rest.moving(0), [values_in(chosen), *_starts(at_rest.moving(0), segments)])
+        moving = fit(at_rest.moving(0), [values_in(chosen), *scanned(at_rest.moving(0), segments)])
         chosen = min(chosen, fit(at_rest, [values_in(moving)]), key=lambda each: each.solution.cost)
         starts = [values_in(moving), values_in(chosen)]
     else:
@@ -121,7 +121,8 @@ def _fit_output(
     return chosen
 
 
-def _starts(dynamics: PathDynamics, segments: Sequence[Segment]) -> list[Array]:
+def scanned(dynamics: PathDynamics, segments: Sequence[Segment]) -> list[Array]:
+    """Return starting values for these paths."""
     deviations = [Segment(u - dynamics.level(u), y) for u, y in segments]
     bounds = dynamics.lower, dynamics.upper
     return scan(dynamics.form, deviations, dynamics.dt, *bounds, dynamics.at_rest)

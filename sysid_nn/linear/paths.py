@@ -100,6 +100,14 @@ class PathDynamics:
         counted = np.arange(len(segment.y))[:, None] >= self.skipped
         return Run(segment.u, np.where(counted, segment.y, np.nan), np.zeros(self.n_free_states))
 
+    def radius(self, parameters: Array) -> float:
+        """Return the magnitude of the slowest pole as sampled, leaving out an integrator."""
+        bottoms = (self.form.rational(row).denominator for row in self.values(parameters))
+        poles = np.concatenate(
+            [np.roots(own[: len(own) - self.form.integrates]) for own in bottoms]
+        )
+        return float(np.exp(min(self.dt * poles.real.max(initial=-np.inf), 700)))
+
     def trace(self, parameters: Array, state: Array, u: Array) -> Trace:
         """Run from `state`."""
         x = np.append(parameters, state)

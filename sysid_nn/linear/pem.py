@@ -16,9 +16,10 @@ from sysid_nn.data.experiments import Experiments, Records, Segment, of_output
 from sysid_nn.data.lagged import gram_of, long_arx
 from sysid_nn.data.regressors import Orders, Regressors, order_matrix
 from sysid_nn.errors import MOST_UNKNOWNS, DataError, SettingError, whole_number, within_limit
-from sysid_nn.fit.error import Fit, OutputError, covariance_at, training_of
+from sysid_nn.fit.disturbed import record_of_fits, stable_unless_shown
+from sysid_nn.fit.error import Fit, OutputError, covariance_at
 from sysid_nn.fit.estimator import Loss, estimator, separate_orders
-from sysid_nn.fit.starts import fit_by_parts, fit_with_short_memory, forgetful, refilled
+from sysid_nn.fit.starts import best_of, fit_by_parts, fit_with_short_memory, forgetful, refilled
 from sysid_nn.linear.model import at_equilibrium
 from sysid_nn.linear.polynomial import PolynomialModel
 from sysid_nn.linear.predictor import Equation, Predictor, steiglitz_mcbride
@@ -61,7 +62,7 @@ def fit_polynomials(
         unknowns,
         block_diag(*map(covariance_at, fits)),
         structure=structure,
-        training=training_of(fits, signature.y_scale.spread, focus, count),
+        training=record_of_fits(fits, signature, False, focus, count)[0],
     )
 
 
@@ -69,7 +70,9 @@ def _fit_output(
     predictor: Predictor, segments: Sequence[Segment], starts: Starts, max_iterations: int
 ) -> Fit[Predictor]:
     def solve(problem: OutputError[Predictor], guesses: list[Array]) -> Fit[Predictor]:
-        fit = fit_with_short_memory(problem, guesses, predictor.radius, max_iterations)
+        descend = partial(best_of, max_iterations=max_iterations, tolerance=1e-8)
+        fit = fit_with_short_memory(problem, guesses, max_iterations)
+        fit = stable_unless_shown(fit, descend)
         return forgetful(fit, guesses, max_iterations)
 
     within_limit(predictor.size, MOST_UNKNOWNS, "unknowns", "Lower the orders")

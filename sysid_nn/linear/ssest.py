@@ -14,10 +14,21 @@ from scipy.linalg import null_space
 from sysid_nn.base.arrays import Array, Indices, Mask, bridged, row_blocks
 from sysid_nn.base.compiled import INDICES, compiled, reads, writes
 from sysid_nn.core.structure import Run, Trace, fit_state
-from sysid_nn.data.experiments import Experiments, Records, Segment, liveliest
+from sysid_nn.data.experiments import Experiments, Records, Scale, Segment, liveliest
 from sysid_nn.errors import MOST_UNKNOWNS, DataError, one_of, whole_number, within_limit
-from sysid_nn.fit.error import Fit, OutputError, covariance_at, training_of
+from sysid_nn.fit.disturbed import (
+    ALLOWANCES,
+    Allowance,
+    Disturbed,
+    allowing,
+    badness,
+    record_of_fits,
+    stable_unless_shown,
+    without_levels,
+)
+from sysid_nn.fit.error import Fit, OutputError, covariance_at
 from sysid_nn.fit.estimator import Loss, estimator
+from sysid_nn.fit.score import Score
 from sysid_nn.fit.starts import (
     best_of,
     fit_by_parts,
@@ -25,8 +36,10 @@ from sysid_nn.fit.starts import (
     forgetful,
     memory,
     refilled,
+    spans,
+    within,
 )
-from sysid_nn.linear.n4sid import n_parameters, search, with_constant
+from sysid_nn.linear.n4sid import Subspace, n_parameters, search, with_constant
 from sysid_nn.linear.realization import (
     Realization,
     observer,
@@ -198,6 +211,7 @@ def ssest(
     *,
     focus: Literal["prediction", "simulation"] | None = None,
     feedthrough: bool | None = None,
+    disturbance: Allowance = "auto",
     offset: bool = True,
     max_iterations: int = 100,
     loss: Loss = "squared",
@@ -215,6 +229,7 @@ def ssest(
     """
     one_of("focus", focus, (None, "prediction", "simulation"))
     whole_number("max_iterations", max_iterations)
+    one_of("disturbance", disturbance, ALLOWANCES)
     experiments = Experiments.of(data, centred=offset)
     if focus == "simulation" and not experiments.n_inputs:
         raise DataError("A time series has no input to simulate from. Use focus='prediction'.")
@@ -225,20 +240,24 @@ def ssest(
     elif focus is None and (found.unstable or found.feedback()):
         # The plain fit decides: a pole that it sends to the unit circle is a sign of drift.
         fit = refiner.predicting(charged=False)
-        if not (model_of(fit).radius > 1 or (found.feedback() and refiner.is_complete(fit))):
+        if not (spans(fit) < -1 or (found.feedback() and refiner.is_complete(fit))):
             fit = None
         elif memory(fit.problem, predictor_radius(model_of(fit))) >= 1:
             fit = refiner.predicting()
-    fit = fit or refiner.simulating(order or refiner.order_to_simulate())
-    model, structure = model_of(fit), fit.structure
-    training = training_of(
+    fit = fit or refiner.simulating(order or refiner.order_to_simulate(), disturbance)
+    if order is None and isinstance(fit.problem, Disturbed):
+        fit = refiner.at_lowest_order(fit)
+    model, structure, signature = model_of(fit), fit.structure, experiments.signature
+    weighted = Scale(signature.y_scale.centre, signature.y_scale.spread / structure.weights)
+    training, moved = record_of_fits(
         [fit],
-        experiments.signature.y_scale.spread / structure.weights,
+        replace(signature, y_scale=weighted),
+        offset,
         "simulation" if model.K is None else "prediction",
         n_parameters(model, found.feedthrough, offset),
     )
     return StateSpaceModel.from_affine(
-        experiments.signature,
+        signature.centred_on(signature.u_scale.centre, moved.y_scale.centre),
         refiner.with_noise_model(model) if model.K is None else model,
         training=training,
         singular_values=found.candidates[0].subspace.correlations,
@@ -303,17 +322,16 @@ class Refiner:
         excess = np.log(np.nanmean(errors**2, axis=0) + 1e-10) - self.found.least_misfit
         return not significant(len(errors) * excess.sum())
 
-    def simulating(self, order: int) -> Fit[Innovations]:
+    def simulating(self, order: int, disturbance: Allowance = False) -> Fit[Innovations]:
         """Minimise the simulation error, but stop early if going on would overfit."""
-        models, errors = self._plants(order), self._rehearsal(order)
+        models, errors = self._plants(order), np.array([s.size for s in self._rehearsal(order)])
         dynamics = self._dynamics(models[0])
         calm = dynamics.pack(with_poles_within(models[0], 0.9))
 
         def solve(problem: OutputError[Any], starts: list[Array]) -> Fit[Innovations]:
             if errors[-1] <= _OVERFITTED * errors.min() + 1e-6:
-                return fit_with_short_memory(
-                    problem, starts, dynamics.radius, self.limit, _TOLERANCE, calm=calm
-                )
+                fit = fit_with_short_memory(problem, starts, self.limit, _TOLERANCE, calm=calm)
+                return stable_unless_shown(fit, self._descend)
             limit = min(max(int(errors.argmin()), 1), self.limit)
             path: list[Array] = []
             descend = partial(minimize, problem, problem.unknowns(starts[0]), damping=_CAUTIOUS)
@@ -326,16 +344,51 @@ class Refiner:
             return Fit(problem, replace(stopped, stop=stop))
 
         starts = [dynamics.pack(model) for model in models]
-        return fit_by_parts(dynamics, self.segments, lambda _: starts, solve)
+        plain = fit_by_parts(dynamics, self.segments, lambda _: starts, solve)
+
+        def others(passed: list[Segment]) -> list[Array]:
+            return [dynamics.pack(self._past_levels(passed, order)), calm]
+
+        return allowing(disturbance, plain, self.segments, others, self._descend)
+
+    def at_lowest_order(self, fit: Fit[Innovations]) -> Fit[Innovations]:
+        """Return a fit under a disturbance at the order that BIC prefers, up to its own.
+
+        The order was chosen without the disturbance, and so may have states for that.
+        """
+        part, (nx, n_inputs) = liveliest(self.segments), model_of(fit).B.shape
+        toll = np.log(fit.problem.n_counted) * (n_inputs - 1 + len(fit.structure.weights))
+        passed, fits = without_levels(part), []
+        descend = within(float(np.clip(0.8 * spans(fit), 0.5, 25)), self._descend)
+        for order in range(1, nx + 1):
+            form = self._dynamics(plant := self._past_levels(passed, order))
+            problem = fit.problem.with_runs(OutputError.on(form, part).runs, form)
+            fits.append(descend(problem, [form.pack(plant)]))
+            best = min(range(order), key=lambda k: badness(fits[k]) + toll * k)
+            if order > best + 2:
+                break
+        form = fits[best].structure
+        whole = fit.problem.with_runs(OutputError.on(form, self.segments).runs, form)
+        lower = descend(whole, [fits[best].parameters])
+        return lower if badness(lower) < badness(fit) + toll * (nx - best - 1) else fit
+
+    def _past_levels(self, passed: list[Segment], order: int) -> Realization:
+        horizon = max(candidate.subspace.horizon for candidate in self.found.candidates)
+        model = Subspace(passed, horizon, self.offset, self.found.feedthrough).model(order)
+        return replace(with_poles_within(model, 0.9999), K=None)
+
+    def _descend(self, problem: OutputError[Any], starts: list[Array]) -> Fit[Innovations]:
+        return best_of(problem, starts, min(self.limit, _TRIAL_ITERATIONS), 0.1 / problem.n_counted)
 
     def order_to_simulate(self) -> int:
         """Return the lowest order that does about as well on held-out samples as any."""
-        best, least = 0, np.inf
+        best, least = 0, None
         for order in sorted({len(candidate.model.A) for candidate in self.found.candidates}):
-            if order > best + _ORDERS_AHEAD or least < 1e-6:
+            if order > best + _ORDERS_AHEAD or (least and least.size < 1e-6):
                 break
-            if (error := self._rehearsal(order).min()) < 0.99 * least:
-                best, least = order, error
+            score = min(self._rehearsal(order), key=lambda own: own.size)
+            if not least or score.size < 0.99 * least.size:
+                best, least = order, score
         return best or 1
 
     def _plants(self, order: int) -> list[Realization]:
@@ -357,14 +410,14 @@ class Refiner:
             self._starts[order] = [small] * leads + plants
         return self._starts[order]
 
-    def _rehearsal(self, order: int) -> Array:
-        """Fit without the last quarter of the targets; return the error there at each step."""
+    def _rehearsal(self, order: int) -> list[Score]:
+        """Fit without the last third of the targets; return the score there at each step."""
         dynamics = self._dynamics(plant := self._plants(order)[0])
-        kept, aside = OutputError.on(dynamics, liveliest(self.segments)).split(2, 1)
+        kept, aside = OutputError.on(dynamics, liveliest(self.segments)).split(0, 1, folds=3)
         path = [kept.unknowns(dynamics.pack(plant))]
         cautiously = partial(minimize, tolerance=1e-4, damping=_CAUTIOUS, floor=1e-20)
         cautiously(kept, path[0], max_iterations=_TRIAL_ITERATIONS, watch=path.append)
-        return np.array([aside.rms(x) for x in path])
+        return [aside.score(x) for x in path]
 
     def with_noise_model(self, plant: Realization) -> Realization:
         """Return the plant with the K that predicts best."""

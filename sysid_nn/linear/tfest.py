@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,8 +24,9 @@ from sysid_nn.data.experiments import (
 )
 from sysid_nn.data.record import Data
 from sysid_nn.data.regressors import Regressors
-from sysid_nn.errors import DataError, SettingError, whole_number
-from sysid_nn.fit.error import covariance_at, training_of
+from sysid_nn.errors import DataError, SettingError, one_of, whole_number
+from sysid_nn.fit.disturbed import ALLOWANCES, Allowance, allowing, record_of_fits
+from sysid_nn.fit.error import covariance_at
 from sysid_nn.fit.estimator import Loss, estimator
 from sysid_nn.linear.continuous import (
     Coefficients,
@@ -38,6 +40,8 @@ from sysid_nn.linear.model import at_equilibrium
 from sysid_nn.linear.path_search import (
     ObservedPaths,
     PathFit,
+    descend,
+    scanned,
     search_paths,
     unstable_fit,
     values_in,
@@ -59,6 +63,7 @@ def tfest(
     delay: Any = 0.0,
     bounds: Bounds | None = None,
     before: Any = None,
+    disturbance: Allowance = "auto",
     offset: bool = True,
     max_iterations: int = 100,
     loss: Loss = "squared",
@@ -76,7 +81,9 @@ def tfest(
     """
     form = Coefficients(poles, max(whole_number("poles", poles) - 1, 0) if zeros is None else zeros)
     known = {} if delay is None else {"delay": (delay, delay)}
-    fields = fit_paths(data, form, known | checked_bounds(bounds), before, offset, max_iterations)
+    fields = fit_paths(
+        data, form, known | checked_bounds(bounds), before, disturbance, offset, max_iterations
+    )
     return TransferFunctionModel(n_poles=form.n_poles, n_zeros=form.n_zeros, **fields)
 
 
@@ -87,6 +94,7 @@ def procest(
     *,
     bounds: Bounds | None = None,
     before: Any = None,
+    disturbance: Allowance = "auto",
     offset: bool = True,
     max_iterations: int = 100,
     loss: Loss = "squared",
@@ -111,7 +119,7 @@ def procest(
         if "Td" in limits:
             raise SettingError(f"bounds names 'Td', but {form.kind} has no dead time. Add a D.")
         limits["Td"] = (0.0, 0.0)
-    fields = fit_paths(data, form, limits, before, offset, max_iterations)
+    fields = fit_paths(data, form, limits, before, disturbance, offset, max_iterations)
     model = ProcessModel(structure=form.kind, **fields)
     bounded = any(name.startswith("Tp") for name in limits)
     return model if bounded or form.underdamped else _slowest_first(model)
@@ -133,11 +141,13 @@ def fit_paths(
     form: Form,
     bounds: Bounds,
     before: Any,
+    disturbance: Allowance,
     offset: bool,
     max_iterations: int,
 ) -> dict[str, Any]:
     """Return the fields of a `ContinuousModel`. `bounds` are in physical units."""
     whole_number("max_iterations", max_iterations)
+    one_of("disturbance", disturbance, ALLOWANCES)
     records = as_records(data)
     if not records[0].inputs:
         raise DataError("This model needs an input. For a plain time series use arx or armax.")
@@ -159,13 +169,12 @@ def fit_paths(
         own = of_output(segments, i)
         at_rest = PathDynamics(form, lower[i], upper[i], signature.dt, offset)
         may_be_moving = before is None and (lively or any(map(_moves_unforced, own)))
-        fits.append(_fit_output(at_rest, own, may_be_moving, max_iterations, name))
+        fits.append(_fit_output(at_rest, own, may_be_moving, disturbance, max_iterations, name))
     free = lower < upper
     count = int(free.sum()) + offset * len(fits)
-    spread = signature.y_scale.spread
     observed = any(isinstance(fit.structure, ObservedPaths) for fit in fits)
     focus = "prediction" if observed else "simulation"
-    training = training_of(fits, spread, focus, count)
+    training, moved = record_of_fits(fits, signature, offset, focus, count)
     if assumed and training.fit.max() < _STEP_LIKE:
         raise DataError(
             f"The input {quoted(signature.inputs.names)} is constant, and the output shows no "
@@ -176,7 +185,7 @@ def fit_paths(
     ]
     note = "The input never changes, so it is taken to step from 0 at the start; see `before`."
     return {
-        "signature": replace(_at_operating_point(experiments, fits), dt=0.0),
+        "signature": replace(_at_operating_point(Experiments(moved, segments), fits), dt=0.0),
         "values": np.array([values_in(fit) for fit in fits]) * units,
         "free": free,
         "covariance": block_diag(*covariances) * np.outer(units[free], units[free]),
@@ -186,7 +195,12 @@ def fit_paths(
 
 
 def _fit_output(
-    at_rest: PathDynamics, segments: list[Segment], may_be_moving: bool, limit: int, name: str
+    at_rest: PathDynamics,
+    segments: list[Segment],
+    may_be_moving: bool,
+    disturbance: Allowance,
+    limit: int,
+    name: str,
 ) -> PathFit:
     stable = search_paths(at_rest, segments, may_be_moving, limit)
     unstable = unstable_fit(stable, segments, limit)
@@ -194,7 +208,12 @@ def _fit_output(
         raise DataError(
             f"The data shows that '{name}' is unstable, and a process model cannot be. Use tfest."
         )
-    return unstable or stable
+    solve = partial(descend, max_iterations=limit)
+
+    def starts(passed: list[Segment]) -> list[Array]:
+        return [stable.structure.pack(values) for values in scanned(stable.structure, passed)]
+
+    return unstable or allowing(disturbance, stable, segments, starts, solve)
 
 
 def _moves_unforced(segment: Segment) -> bool:

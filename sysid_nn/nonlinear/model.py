@@ -135,7 +135,7 @@ def train_on_free_runs(
     A net must beat the `linear` model, which the first start must equal, and be as safe.
     """
     task = Task(begin, "simulation", linear, tests)
-    trainee, training = train(task, settings, signature.y_scale.spread)
+    trainee, training, signature = train(task, settings, signature)
     fields = {"signature": signature, "training": training, "graph": trainee.graph}
     return trainee, fields | states_about_rest(trainee.graph, visited_states(trainee))
 

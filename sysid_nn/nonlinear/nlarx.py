@@ -23,6 +23,7 @@ from sysid_nn.data.experiments import (
 from sysid_nn.data.record import Data
 from sysid_nn.data.regressors import Lags, Orders, Regressors, Taps
 from sysid_nn.errors import DataError, SettingError, one_of
+from sysid_nn.fit.disturbed import Allowance
 from sysid_nn.fit.error import OutputError
 from sysid_nn.fit.estimator import Loss, estimator, separate_orders
 from sysid_nn.fit.starts import fit_with_short_memory
@@ -60,6 +61,7 @@ def nlarx(
     integrating: bool = False,
     output_lags: Lags | None = None,
     input_lags: Lags | None = None,
+    disturbance: Allowance = "auto",
     penalty: Penalty = "auto",
     early_stopping: bool = False,
     method: Method = "lm",
@@ -88,7 +90,7 @@ def nlarx(
     ['force(t-1)', 'velocity(t-1)', 'velocity(t-2)']
     """
     one_of("focus", focus, ("simulation", "prediction"))
-    settings = Settings(penalty, early_stopping, method, starts, max_iterations, seed)
+    settings = Settings(penalty, early_stopping, method, starts, max_iterations, seed, disturbance)
     if integrating and not isinstance(net, Layered):
         raise SettingError(f"{net} cannot be used with integrating=True. Use SigmoidNet or MLP.")
     experiments = Experiments.of(increments(data) if integrating else data)
@@ -136,7 +138,7 @@ def _fit_one_step(
         "prediction",
         test=[one_step_rows(tests, taps)] if tests else [],
     )
-    trainee, training = train_static(task, net, settings, signature.y_scale.spread)
+    trainee, training, _ = train_static(task, net, settings, signature)
     graph = _fed_back(trainee.graph.stages[0], taps, experiments.n_inputs)
     fields = {"signature": signature, "training": training, "graph": graph}
     return fields | measured_states(graph, segments)
@@ -244,7 +246,7 @@ def linear_starts(segments: Sequence[Segment], taps: Taps) -> list[Trainee]:
     ]
     graph, starts = graphs[0], [each.parameters for each in graphs]
     problem = OutputError(graph, measured_runs(graph, segments))
-    best = fit_with_short_memory(problem, starts, graph.radius, 40, 1e-5).solution
+    best = fit_with_short_memory(problem, starts, 40, 1e-5).solution
     return [
         Trainee(graph, problem.runs).at(x)
         for x in (best.x, well_damped(problem, len(graph.parameters)))

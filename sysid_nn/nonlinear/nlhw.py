@@ -13,6 +13,7 @@ from sysid_nn.core.graph import Graph, Stage
 from sysid_nn.data.experiments import Experiments, Records, Segment, unitless
 from sysid_nn.data.regressors import Orders, order_matrix
 from sysid_nn.errors import SettingError
+from sysid_nn.fit.disturbed import Allowance
 from sysid_nn.fit.estimator import Loss, estimator, separate_orders
 from sysid_nn.fit.task import Penalty, Settings
 from sysid_nn.linear.pem import fit_oe
@@ -34,6 +35,7 @@ def nlhw(
     *,
     input_net: Nets = SigmoidNet(10),
     output_net: Nets = SigmoidNet(10),
+    disturbance: Allowance = "auto",
     penalty: Penalty = "auto",
     early_stopping: bool = False,
     method: Method = "lm",
@@ -54,7 +56,7 @@ def nlhw(
     >>> list(model.blocks)
     ['input', 'filter', 'output']
     """
-    settings = Settings(penalty, early_stopping, method, starts, max_iterations, seed)
+    settings = Settings(penalty, early_stopping, method, starts, max_iterations, seed, disturbance)
     experiments = Experiments.of(data)
     signature, nu, ny = experiments.signature, experiments.n_inputs, experiments.n_outputs
     before, after = _each("input_net", input_net, nu), _each("output_net", output_net, ny)

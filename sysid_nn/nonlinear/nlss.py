@@ -14,6 +14,7 @@ from sysid_nn.core.structure import Run
 from sysid_nn.data.experiments import Experiments, Records, Segment, Signature
 from sysid_nn.data.regressors import Orders, order_matrix
 from sysid_nn.errors import MOST_UNKNOWNS, DataError, whole_number, within_limit
+from sysid_nn.fit.disturbed import Allowance
 from sysid_nn.fit.estimator import Loss, estimator
 from sysid_nn.fit.task import Contender, Penalty, Settings, Trainee, check_net, early_part
 from sysid_nn.linear.realization import Realization, table_of
@@ -89,6 +90,7 @@ def nlss(
     nk: Orders | None = None,
     net: Net = SigmoidNet(10),
     nonlinear: Sequence[str] | None = None,
+    disturbance: Allowance = "auto",
     penalty: Penalty = "auto",
     early_stopping: bool = False,
     method: Method = "lm",
@@ -111,7 +113,7 @@ def nlss(
     >>> nlss(datasets.mr_damper()[:500], 2, max_iterations=20).name
     'Neural state space, order 2, SigmoidNet(10)'
     """
-    settings = Settings(penalty, early_stopping, method, starts, max_iterations, seed)
+    settings = Settings(penalty, early_stopping, method, starts, max_iterations, seed, disturbance)
     experiments, order = Experiments.of(data), whole_number("order", order, 1)
     signature, segments = experiments
     if not experiments.n_inputs:

@@ -13,6 +13,7 @@ from sysid_nn.base.filtering import filtered
 from sysid_nn.core.graph import Graph, Stage
 from sysid_nn.data.experiments import Experiments, Records, unitless
 from sysid_nn.errors import whole_number
+from sysid_nn.fit.disturbed import Allowance
 from sysid_nn.fit.estimator import Loss, estimator, separate_orders
 from sysid_nn.fit.task import Penalty, Settings
 from sysid_nn.linear.pem import fit_oe
@@ -42,6 +43,7 @@ def nlwh(
     nk: int = 0,
     *,
     net: Net = SigmoidNet(10),
+    disturbance: Allowance = "auto",
     penalty: Penalty = "auto",
     early_stopping: bool = False,
     method: Method = "lm",
@@ -62,7 +64,7 @@ def nlwh(
     >>> list(nlwh(datasets.mr_damper()[:500], 1, 1, max_iterations=10).blocks)
     ['front filter', 'curve', 'back filter', 'output']
     """
-    settings = Settings(penalty, early_stopping, method, starts, max_iterations, seed)
+    settings = Settings(penalty, early_stopping, method, starts, max_iterations, seed, disturbance)
     order, nk = whole_number("front", front) + whole_number("back", back), whole_number("nk", nk)
     experiments = Experiments.of(data)
     best = fit_oe(unitless(experiments.segments, experiments.signature), order + 1, order, nk)

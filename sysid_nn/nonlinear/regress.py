@@ -182,7 +182,7 @@ def regress(
         "static",
         test=tests,
     )
-    trained = train_static(task, net, settings, signature.y_scale.spread)
+    trained = train_static(task, net, settings, signature)
     return StaticFunction(signature, trained.trainee.graph, trained.training, np.ndim(y) == 1)
 
 
@@ -207,12 +207,14 @@ def static_start(
     return Contender(Trainee(graph, [run]), prior_of(graph, [start]), is_linear=is_linear), start
 
 
-def train_static(task: Task, net: Net, settings: Settings, y_spread: Array) -> Trained:
+def train_static(task: Task, net: Net, settings: Settings, signature: Signature) -> Trained:
     """Train a task without lags; a net that is finished by its start is only scored."""
     if not net.finished_by_start:
-        return train(task, settings, y_spread)
-    trainee, training = train(task, replace(settings, max_iterations=0), y_spread)
-    return Trained(trainee, replace(training, method=f"{net}'s own", stop="finished", penalty=None))
+        return train(task, settings, signature)
+    trainee, training, _ = train(task, replace(settings, max_iterations=0), signature)
+    return Trained(
+        trainee, replace(training, method=f"{net}'s own", stop="finished", penalty=None), signature
+    )
 
 
 def _scaled_rows(X: Any, y: Any) -> tuple[Signature, Run]:
