@@ -15,8 +15,11 @@ from .analysis.responses import pzmap as pzmap
 from .analysis.responses import step as step
 from .analysis.spectra import etfe as etfe
 from .analysis.spectra import spa as spa
+from .core.disturbance import Disturbance as Disturbance
 from .core.graph import row_function as row_function
 from .core.model import Model as Model
+from .core.tracker import Forecast as Forecast
+from .core.tracker import Tracker as Tracker
 from .data.diagnosis import feedback_test as feedback_test
 from .data.record import Data as Data
 from .data.regressors import Regressors as Regressors

@@ -66,6 +66,13 @@ MAKERS = {
         integrating=True,
         **QUICK,
     ),
+    "disturbed": lambda d: sn.nlss(
+        d.replace(y=d.y + 0.02 * d.y.std(axis=0) * np.sin(d.time[:, None] / [9, 30])),
+        2,
+        net=sn.SigmoidNet(1),
+        disturbance=True,
+        **QUICK,
+    ),
     "narx-gp-free-run": lambda d: sn.nlarx(
         d[:150], 1, 1, net=sn.GP(k.Matern(), inducing=6), nonlinear=["valve(t-1)", "fan(t-1)"]
     ),
@@ -112,11 +119,13 @@ def _of_model(model):
     found = {f"simulate, warmup {n}": model.simulate(data, n) for n in (0, 3, None)}
     found |= {f"predict {n}": model.predict(data, n, 3) for n in (1, 3)}
     found |= {"u0": model.u0, "range": list(model.fitted_range.values())}
-    found["continued"] = model.simulate(data[8:], initial=data[:8])
-    if hasattr(model, "standard_errors"):
+    if hasattr(model, "simulate_noisy"):
         found |= {"parameters": model.parameters, "standard errors": model.standard_errors}
         found["covariance"] = None if model.covariance is None else model.covariance[::3, ::3]
         found["noisy"] = model.simulate_noisy(data, 0.1).y
+    if model.disturbance and not isinstance(model, sn.Ensemble):
+        forecast = model.forecast(data[:8], data[8:])
+        found |= {"forecast": forecast.mean, "forecast's std": forecast.std}
     if isinstance(model, sn.Ensemble):
         found["spread"] = model.std(data, 3)
     else:

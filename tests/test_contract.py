@@ -73,9 +73,33 @@ def test_without_outputs_it_starts_at_rest(model):
     assert_allclose(model.simulate(still), np.tile(model.y0, (30, 1)), rtol=1e-7)
 
 
-def test_it_continues_from_a_history(model):
-    whole = model.simulate(DATA, warmup=50)
-    assert_allclose(model.simulate(DATA[50:].replace(y=None), initial=DATA[:50]), whole[50:])
+def test_a_history_ends_where_it_was_measured(model):
+    y = DATA.y + np.outer(np.linspace(0, 1, 200) ** 2, 3 * DATA.y.std(axis=0))
+    history, future = DATA.replace(y=y)[:190], DATA[190:].replace(y=None)
+    continued = model.simulate(future, initial=history)
+    assert (abs(continued[0] - y[190]) < DATA.y.std(axis=0)).all()
+    assert_allclose(model.forecast(history, future).mean, continued)
+
+
+def test_a_tracker_steps_as_it_forecasts(model):
+    tracker = model.tracker(DATA[:100])
+    forecast = tracker.forecast(DATA[100:120])
+    assert_allclose([tracker.step(u) for u in DATA.u[100:120]], forecast.mean, rtol=1e-9)
+    assert (forecast.low < forecast.mean).all() and (forecast.coverage > 0.7).all()
+
+
+def test_a_tracker_without_measurements_simulates_from_rest(model):
+    tracker = model.tracker()
+    assert not tracker.state.any()
+    assert_allclose([tracker.step(u) for u in DATA.u], model.simulate(DATA, warmup=0), rtol=1e-8)
+
+
+def test_its_table_and_its_disturbance(model):
+    assert model.table.index.is_unique
+    assert_array_equal(model.table["estimate"], model.parameters)
+    assert list(model.table) == ["estimate", "standard error"]
+    assert (model.disturbance.laws[:, :4].sum(axis=1) < DATA.y.std(axis=0)).all()
+    assert "Disturbance: level has" in str(model)
 
 
 def test_channels_match_by_name(model):
@@ -90,9 +114,9 @@ def test_experiments_and_segments_each_have_their_own_start(model):
     parts = model.simulate([DATA[:80], DATA[81:]], warmup=5)
     assert_array_equal(parts[1], model.simulate(DATA[81:], warmup=5))
     u = DATA.u.copy()
-    u[80, 0] = np.nan
+    u[77:81, 0] = np.nan
     broken = model.simulate(DATA.replace(u=u), warmup=5)
-    assert_array_equal(broken, np.vstack([parts[0], [[np.nan] * 2], parts[1]]))
+    assert_array_equal(broken, np.vstack([parts[0][:77], np.full((4, 2), np.nan), parts[1]]))
 
 
 def test_runs_through_missing_outputs(model):

@@ -95,8 +95,11 @@ def test_the_oe_matrix_holds_simulated_outputs():
 def test_no_row_reaches_across_a_gap_or_into_another_experiment():
     data, regressors = plants.linear([1], [1], n=20), sn.Regressors(2, 2, 1)
     gap = np.where(np.arange(20) == 10, np.nan, 1.0)[:, None]
-    for gappy in (data.replace(y=data.y * gap), data.replace(u=data.u * gap)):
-        assert list(regressors.matrix(gappy).index) == [*range(2, 10), *range(13, 20)]
+    rows = regressors.matrix(data.replace(y=data.y * gap)).index
+    assert list(rows) == [*range(2, 10), *range(13, 20)]
+    gap[7:10] = np.nan
+    rows = regressors.matrix(data.replace(u=data.u * gap)).index
+    assert list(rows) == [*range(2, 7), *range(13, 20)]
     assert list(regressors.matrix([data[:3], data[3:6]]).index) == [(0, 2), (1, 2)]
 
 

@@ -90,7 +90,7 @@ def test_a_linear_plant_loses_nothing():
 def test_free_run_tuning_with_several_outputs_experiments_and_gaps():
     data, val = plants.saturating(240), plants.saturating(100, seed=1)
     u, y = data.u.copy(), data.y.copy()
-    u[50], y[[30, 31, 200], 0] = np.nan, np.nan
+    u[50:54], y[[30, 31, 200], 0] = np.nan, np.nan
     data = data.replace(u=u, y=y)
     model = sn.nlarx([data[120:], data[:120]], 1, 1, net=sn.GP(inducing=25))
     assert sn.compare(val, model, warmup=5).fit.min(axis=None) > 90

@@ -35,7 +35,7 @@ def check(dynamics, parameters, state, u, tolerance=1e-6):
 def test_each_family(family):
     """A linear model runs without parameters; the forms that it is fitted in are tested below."""
     system = fitted(family)._system(0.5)
-    assert bool(len(system.parameters)) != hasattr(fitted(family), "covariance")
+    assert bool(len(system.parameters)) != hasattr(fitted(family), "simulate_noisy")
     state = system.rest + 0.1 * np.random.default_rng(0).normal(size=len(system.rest))
     check(system.dynamics, system.parameters, state, 0.5 * U)
 

@@ -17,11 +17,12 @@ PATHS = sorted(set(FIXTURES.rglob("*.json")) - set(GIVES.iterdir()))
 
 def check(model, name):
     expected, found = json.loads((GIVES / name).read_text("utf-8")), behaviour(model)
-    assert found.keys() == expected.keys()
+    # What 0.1.0 gave from a history is no longer wanted: it did not end where that was measured.
+    assert found.keys() == expected.keys() - {"continued"}
     assert found.pop("printed") == expected["printed"]
     for key, values in found.items():
         # Bands are differences, and a fitted start is where a search ended.
-        exact = not re.search("std|band|spread|3|None|predict|continued", key)
+        exact = not re.search("std|band|spread|3|None|predict", key)
         size = max((abs(value) for value in expected[key] if value == value), default=0)
         assert_allclose(values, expected[key], 0, size * (1e-9 if exact else 1e-5), err_msg=key)
 

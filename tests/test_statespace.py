@@ -118,7 +118,7 @@ def test_bad_requests_are_refused(estimate):
 
 @pytest.mark.parametrize("seed", [8, 12, 13])
 def test_stopping_early_under_a_drift_leaves_a_stable_plant_stable(seed):
-    model = sn.ssest(plants.drifting(seed)[0], 3)
+    model = sn.ssest(plants.drifting(seed)[0], 3, disturbance=False)
     assert "stopped early" in model.training.stop
     assert np.abs(np.linalg.eigvals(model.A)).max() < 1
 

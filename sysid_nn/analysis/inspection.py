@@ -236,7 +236,7 @@ def _findings(
         where = f"{longest.stop - longest.start} sample(s) from {at}"
         where = f"the longest {where}" if len(runs) > 1 else where
         levels = " and ".join(f"{level:g}" for level in np.unique(signal[mask])[:2])
-        effect = "each gap starts a new segment" if is_input else "fits leave them out"
+        effect = "a long gap starts a new segment" if is_input else "fits leave them out"
         facts = {"count": mask.sum(), "runs": len(runs), "at": at, "where": where}
         yield f"'{name}' " + _SENTENCES[kind].format(**facts, levels=levels, effect=effect)
     steps = np.diff(seen)

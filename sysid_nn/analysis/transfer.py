@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import eig, expm, matrix_balance
-from scipy.linalg.lapack import dpstrf
 
 from sysid_nn.base.arrays import Array, Indices
 from sysid_nn.base.filtering import filtered
+from sysid_nn.core.structure import independent_directions
 from sysid_nn.linear.fir import FIRModel
 from sysid_nn.linear.model import LinearModel, plant_of
 from sysid_nn.linear.polynomial import PolynomialModel
@@ -153,7 +153,7 @@ def variations(model: LinearModel, quantity: Callable[[LinearModel], Any]) -> It
     nominal, parameters = quantity(model), model.parameters
     size = np.abs(nominal).max(axis=0, initial=0.0)
     size = np.where(size > 0, size, np.inf)
-    for direction in _directions(np.asarray(model.covariance), parameters):
+    for direction in independent_directions(np.asarray(model.covariance), parameters):
         step = _FIRST_STEP
         for _ in range(12):
             change = quantity(model.with_parameters(parameters + step * direction)) - nominal
@@ -170,20 +170,6 @@ def standard_deviation(model: LinearModel, quantity: Callable[[LinearModel], Arr
         return None
     start = np.zeros(quantity(model).shape)
     return np.sqrt(sum(map(np.square, variations(model, quantity)), start))
-
-
-def _directions(covariance: Array, parameters: Array) -> Array:
-    """Return rows whose outer products sum to the covariance, which may be singular."""
-    spread = np.sqrt(np.maximum(np.diag(covariance), 0.0))
-    unknown = ~np.isfinite(spread)
-    rows = np.eye(len(spread))[unknown] * 1e8 * (1 + np.abs(parameters))
-    if not len(free := np.flatnonzero(~unknown & (spread > 0))):
-        return rows
-    correlation = covariance[np.ix_(free, free)] / spread[free] / spread[free, None]
-    factor, pivots, rank, _ = dpstrf(correlation)
-    known, order = np.zeros((rank, len(spread))), free[pivots - 1]
-    known[:, order] = np.triu(factor)[:rank] * spread[order]
-    return np.vstack([known, rows])
 
 
 class _Roots(NamedTuple):

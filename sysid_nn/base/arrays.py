@@ -123,3 +123,9 @@ def row_blocks(n_rows: int, numbers_per_row: int, least: int = 256) -> Iterator[
     """Cut a matrix's rows into blocks, so that memory does not grow with the record."""
     size = max(least, _BLOCK_NUMBERS // max(numbers_per_row, 1))
     return (slice(start, min(start + size, n_rows)) for start in range(0, n_rows, size))
+
+
+def held(table: Array) -> Array:
+    """Return the columns with each gap filled by the value before it, or by zero."""
+    rows = np.where(np.isnan(table), 0, np.arange(len(table))[:, None])
+    return np.nan_to_num(np.take_along_axis(table, np.maximum.accumulate(rows), axis=0))

@@ -96,6 +96,39 @@ def simulate(arguments: Namespace) -> int:
     return int(diverged_at is not None)
 
 
+def forecast(arguments: Namespace) -> int:
+    """Forecast a log's outputs, with a band, from its last measurement to its end."""
+    import numpy as np
+
+    (model,) = _load_models(arguments).values()
+    _check_writable(arguments)
+    data = _read_for(model, arguments, outputs=True)
+    steps = arguments.steps
+    if arguments.future:
+        history, future = data, _read_for(model, arguments, False, arguments.future)
+    elif steps and not model.inputs:
+        history, future = data, steps
+    else:
+        measured = 1 + np.flatnonzero(~np.isnan(data.y).all(axis=1)).max(initial=0)
+        if not 0 < (now := len(data) - steps if steps else measured) < len(data):
+            raise SettingError(
+                "There is nothing to forecast. Add rows with the coming inputs and no outputs, "
+                "give those as --future, or hold back part of the log with --steps."
+            )
+        history, future = data[:now], data[now:]
+    result = model.forecast(history, future, arguments.confidence)
+    columns = {
+        name + suffix: table[:, k]
+        for k, name in enumerate(model.outputs)
+        for suffix, table in (("", result.mean), (" low", result.low), (" high", result.high))
+    }
+    if arguments.out or not arguments.plot:
+        _write_table(arguments, data.replace(u=None, y=result.mean, start=result.time[0]), columns)
+    if arguments.plot:
+        _save_figure(result.plot(), arguments.plot)
+    return int(np.isnan(result.mean).any())
+
+
 def inspect(arguments: Namespace) -> int:
     """Show how a log is understood, and what in it would harm a fit."""
     _check_writable(arguments)
@@ -177,12 +210,16 @@ def _read_log(path: Path, arguments: Namespace) -> "sn.Data":
     return sn.read(path, **_reader_options(arguments))
 
 
-def _read_for(model: "sn.Model", arguments: Namespace, outputs: bool) -> "sn.Data":
+def _read_for(
+    model: "sn.Model", arguments: Namespace, outputs: bool, path: Path | None = None
+) -> "sn.Data":
     """Read the log for a saved model; columns that are not given go by the model's own names."""
     given = _reader_options(arguments)
     given["inputs"] = given["inputs"] or list(model.inputs)
     given["outputs"] = given["outputs"] or (list(model.outputs) if outputs else [])
-    data = sn.read(arguments.file, **given)
+    if path:
+        given["outputs"] = []
+    data = sn.read(path or arguments.file, **given)
     # Columns that the user chose stand for the model's channels in order, unless the names match.
     for role, names in (("inputs", model.inputs), ("outputs", model.outputs)):
         found = getattr(data, role)
@@ -216,7 +253,7 @@ def _check_writable(arguments: Namespace, *paths: Path) -> None:
     """Refuse, before any work is done, to replace a file unasked, or ever one that is read."""
     given = vars(arguments)
     written = [path for path in (*map(given.get, ("plot", "report", "out")), *paths) if path]
-    logs = [arguments.file, given.get("validation"), *given.get("models", ())]
+    logs = [arguments.file, given.get("validation"), given.get("future"), *given.get("models", ())]
     for path in written:
         check_not_protected(path)
         if [other.resolve() for other in written].count(path.resolve()) > 1:

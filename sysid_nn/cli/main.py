@@ -41,6 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     _add_identify(command(commands.identify, "--seed", "--report", "--json"))
     _add_compare(command(commands.compare, "--despike", "--plot", "--report", "--json"))
     _add_simulate(command(commands.simulate, "--json"))
+    _add_forecast(command(commands.forecast, "--plot", "--json"))
     _add_fit(command(commands.fit, "--seed", "--despike", "--plot", "--report", "--json"))
     command(commands.inspect, "--plot")
     arguments = parser.parse_args(argv)
@@ -120,6 +121,17 @@ def _add_simulate(parser: argparse.ArgumentParser) -> None:
     _add_models(parser, 1)
     parser.add_argument("-o", "--out", **_FILE, help="write there, not to the terminal")
     _add_warmup(parser, "from all, if -y is given")
+
+
+def _add_forecast(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "By default the rows after the last measured output hold the coming inputs."
+    _add_models(parser, 1)
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--future", **_FILE, help="a second log, with the inputs that follow the first")
+    count = "forecast the log's last N samples; for a time series, N samples past its end"
+    add("--steps", type=int, metavar="N", help=count)
+    parser.add_argument("--confidence", type=float, default=0.95, help="the band's (default: 0.95)")
+    parser.add_argument("-o", "--out", **_FILE, help="write there, not to the terminal")
 
 
 def _add_models(parser: argparse.ArgumentParser, count: int | str) -> None:

@@ -5,6 +5,7 @@ is an autoregression of order two at most. Each output has its own three parts.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import product
 
@@ -13,10 +14,11 @@ import numpy as np
 from sysid_nn.base.arrays import Array
 from sysid_nn.base.compiled import FLOAT, compiled, reads, writes
 from sysid_nn.base.immutable import Immutable
+from sysid_nn.metrics import significant
 from sysid_nn.optimize.minimize import NormalEquations, Point, minimize
 
-# Enough to tell the parts apart.
-_MOST_SAMPLES = 10_000
+# Samples that can tell the parts apart, and that are enough for it.
+_FEWEST, _MOST_SAMPLES = 20, 10_000
 _STEP = 1e-5
 # A law is one output's row of `Disturbance.laws`. It is searched in the logarithms of the sizes
 # over the white noise's, and in the inverse tanh of the partial correlations.
@@ -111,9 +113,29 @@ class Disturbance(Immutable, stored_type="disturbance"):
             np.array([own.best(law) for own, law in zip(likelihoods, starts, strict=True)])
         )
 
+    @np.errstate(all="ignore")
+    def revised_by(self, errors: Array) -> "Disturbance":
+        """Return this one, but with the errors' own law for each output where they refute it."""
+        laws, (errors,) = self.laws.copy(), excerpt([errors])
+        for law, column in zip(laws, errors.T, strict=True):
+            likelihood = _Likelihood([column])
+            if likelihood.count >= _FEWEST:
+                own = likelihood.best(None)
+                gain = np.nan_to_num(likelihood.badness(law) - likelihood.badness(own), nan=1e9)
+                if significant(gain, len(law), risk=0.01):
+                    law[:], law[2] = own, max(own[2], own[0])
+        return self.of(laws)
+
     def scaled(self, factors: Array) -> "Disturbance":
         """Return the disturbance of the outputs times these factors."""
         return self.of(np.column_stack([self.laws[:, :4] * factors[:, None], self.correlations]))
+
+    def resampled(self, ratio: float) -> "Disturbance":
+        """Return roughly the same disturbance at `ratio` times the sample time."""
+        if abs(ratio - 1) < 1e-3:
+            return self
+        first = np.maximum(self.correlations[:, 0], 0.0) ** ratio
+        return replace(self, wander=self.wander * ratio**0.5, correlations=np.outer(first, [1, 0]))
 
     def describe(self, outputs: Sequence[str]) -> str:
         """Return the line that a printed model shows."""
@@ -157,7 +179,7 @@ class _Likelihood:
 
     def best(self, like: Array | None) -> Array:
         """Return the likeliest law."""
-        if self.count < 20 or not self.size > 0:
+        if self.count < _FEWEST or not self.size > 0:
             return np.append(self.size, np.zeros(5))
         if like is not None and like[0] > 0:
             start = np.append(np.log(like[1:4] / like[0]), np.arctanh(like[4:]))
@@ -166,6 +188,11 @@ class _Likelihood:
         levels: list[list[int]] = [[], [_WANDER], [_ZERO]][: 2 + (len(self.runs) > 1)]
         fits = [self._climbed(self._start(), a + b, 12) for a, b in product(levels, colours)]
         return min(fits, key=lambda fit: fit[0])[1]
+
+    def badness(self, law: Array) -> float:
+        """Return -2 log likelihood, up to a constant."""
+        surprises, size = self._surprises(law)
+        return float(np.sum((surprises / size) ** 2) + 2 * self.count * np.log(size))
 
     def _start(self) -> Array:
         """Guess the white noise from the increments, and share the rest out."""

@@ -10,6 +10,7 @@ offsets.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from types import MethodType
@@ -32,9 +33,10 @@ from sysid_nn.base.compiled import (
 from sysid_nn.base.immutable import Immutable, stored_as
 from sysid_nn.core.structure import Run, Trace
 from sysid_nn.data.experiments import Segment
+from sysid_nn.errors import SettingError
 
-_ROW = types.void(reads(1), reads(1), reads(1), writes(1), writes(1), writes(2), writes(2), FLAG)
-_STAGE = (types.FunctionType(_ROW), reads(1), INT, reads(1), reads(2), INDICES, INDICES, INDICES)
+ROW = types.void(reads(1), reads(1), reads(1), writes(1), writes(1), writes(2), writes(2), FLAG)
+_STAGE = (types.FunctionType(ROW), reads(1), INT, reads(1), reads(2), INDICES, INDICES, INDICES)
 
 
 class Routine(NamedTuple):
@@ -52,12 +54,12 @@ def row_function(function: Callable[..., None]) -> Compiled:
     `d_x[i, j]` and `d_weights[i, k]`; an entry that it never writes stays zero. `fixed` holds
     constants that training leaves alone, and `work` is scratch space.
     """
-    return UsersFunction(function, _ROW, allocates=True)
+    return UsersFunction(function, ROW, allocates=True)
 
 
 def lean_row_function(function: Callable[..., None]) -> Compiled:
     """Compile a `row_function` that creates no array, and so can run twice as fast."""
-    return Compiled(function, _ROW, allocates=False)
+    return Compiled(function, ROW, allocates=False)
 
 
 @lean_row_function
@@ -352,9 +354,36 @@ class Graph(Immutable, stored_type="graph"):
         self.slopes(parameters, table, slopes, False)
         return table, slopes
 
-    def step(self, state: Any, u: Any) -> tuple[Any, Any]:
+    def step_routine(self) -> Routine:
+        """Return `step` as a row function from `[state, u]`, with the parameters as its weights."""
+        from sysid_nn.core.tape import taped
+
+        n, p = len(self.state_lags), len(self.parameters)
+
+        def formula(x: Any, weights: Any) -> Any:
+            return np.concatenate(self.step(x[:n], x[n:], weights))
+
+        # A user's net may read globals, which need not be what they were.
+        if all(
+            type(stage.net).__module__.startswith(("sysid_nn.", "builtins"))
+            for stage in self.stages
+        ):
+            with suppress(SettingError):
+                return taped(formula, n + self.n_inputs, p, n + self.n_outputs)
+        return Routine(self._step_by_stages, np.zeros(0), 0)
+
+    def _step_by_stages(self, x: Array, weights: Array, *others: Any) -> None:
+        *_, value, d_x, _, derivatives = others
+        tables = self.one_step(weights, x[: len(self.state_lags)], x[len(self.state_lags) :])
+        for target, table in zip((value, d_x)[: 1 + derivatives], tables, strict=False):
+            target[:] = np.concatenate(
+                [self.states_before(table, self.depth + 1), table[-1, self.observed]]
+            )
+
+    def step(self, state: Any, u: Any, parameters: Any = None) -> tuple[Any, Any]:
         """Return the next state and this sample's outputs, for numbers or for symbols."""
-        table = self.signals(self.parameters, state, u[None]).view(type(state))
+        parameters = self.parameters if parameters is None else np.asarray(parameters)
+        table = self.signals(parameters, state, u[None]).view(type(state))
         return self.states_before(table, self.depth + 1), table[-1, self.observed]
 
     def slopes(self, parameters: Array, table: Array, slopes: Array, with_parameters: bool) -> None:

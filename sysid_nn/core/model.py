@@ -1,7 +1,7 @@
 """What every dynamic model shares: names, units, scaling, and how it is started and run."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, overload
@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, overload
 import numpy as np
 
 from sysid_nn.base.arrays import Array, as_columns
-from sysid_nn.base.formatting import quoted
 from sysid_nn.base.immutable import Immutable, stored_as
 from sysid_nn.base.process import public
-from sysid_nn.core.structure import System, fit_state
+from sysid_nn.core.disturbance import Disturbance
+from sysid_nn.core.kalman import Stepper
+from sysid_nn.core.structure import System, first_wild, fit_state
+from sysid_nn.core.tracker import Filter, Follower, Forecast, Tracker
 from sysid_nn.core.training import Training
 from sysid_nn.data.experiments import Records, Signature, as_records, unbroken
-from sysid_nn.data.record import Channels, Data
+from sysid_nn.data.record import Data, levels_of
 from sysid_nn.errors import (
     DataError,
     DivergenceWarning,
@@ -28,11 +30,10 @@ from sysid_nn.optimize.least_squares import least_squares
 
 if TYPE_CHECKING:
     import control
+    import pandas as pd
 
     from sysid_nn.linear.model import LinearModel
 
-# In units of the estimation data's spread, or of the record's own values if those are larger.
-_DIVERGED = 1e8
 # Of the width of an input's range.
 _BEYOND = 0.05
 # Of an output's spread.
@@ -49,12 +50,13 @@ class Response(NamedTuple):
 class Model(Immutable, kw_only=True):
     """An immutable dynamic model, which takes and gives physical units.
 
-    A family provides `_system`, `_describe` and `_linearize`, and `_predict` if it
-    can make use of measured outputs.
+    `covariance` is that of `parameters`, or None if it is not known. A family provides `_system`,
+    `_plant`, `_describe` and `_linearize`, and `_predict` if it can make use of measured outputs.
     """
 
     signature: Signature = stored_as("signals")
     training: Training | None = None
+    covariance: Array | None = None
     # Whether its form says nothing about the plant beyond the range that it was fitted to.
     _guesses: ClassVar[bool] = True
 
@@ -101,6 +103,31 @@ class Model(Immutable, kw_only=True):
         simulates = self.training is not None and self.training.focus == "simulation"
         return "simulation" if simulates else "prediction"
 
+    @property
+    def parameters(self) -> Array:
+        """The estimated values, in the order of `table`."""
+        raise NotImplementedError
+
+    @property
+    def standard_errors(self) -> Array:
+        """The standard deviation of each of `parameters`; NaN if that is not known."""
+        if self.covariance is None:
+            return np.full(len(self.parameters), np.nan)
+        return np.sqrt(np.abs(self.covariance.diagonal()))
+
+    @property
+    def table(self) -> "pd.DataFrame":
+        """Each parameter's `estimate` and `standard error`, by name."""
+        import pandas as pd
+
+        columns = {"estimate": self.parameters, "standard error": self.standard_errors}
+        return pd.DataFrame(columns, pd.Index(self._parameter_names(), name="parameter"))
+
+    @property
+    def disturbance(self) -> Disturbance | None:
+        """The model of the errors that it left in estimation; None if it has none."""
+        return self.training.disturbance if self.training else None
+
     @overload
     def simulate(self, data: Data, warmup: int | None = ..., initial: Any = ...) -> Array: ...
     @overload
@@ -114,7 +141,7 @@ class Model(Immutable, kw_only=True):
 
         The initial state is fitted to the first `warmup` outputs, or to all if that is None. Data
         without outputs starts at rest. `initial` sets the start instead: the outputs just before
-        the record, oldest first, or the `Data` that leads up to it.
+        the record, oldest first; or the `Data` that leads up to it, which gives `forecast`'s mean.
         """
         if initial is not None and warmup is not None:
             raise SettingError("Give warmup or initial, not both: each of them sets the start.")
@@ -131,10 +158,31 @@ class Model(Immutable, kw_only=True):
     ) -> Array | list[Array]:
         """Return each output as predicted from the outputs up to `horizon` samples before it.
 
-        A model with no use for measured outputs, such as OE, gives its simulation.
+        A linear model with no use for measured outputs, such as OE, gives its simulation.
         """
         whole_number("horizon", horizon, 1)
         return self._each(data, lambda record: self.respond(record, horizon, warmup))
+
+    def forecast(self, history: Data, future: Data | int, confidence: float = 0.95) -> Forecast:
+        """Return the outputs that are expected after a measured `history`, with their band.
+
+        `future` holds the coming inputs, or is a number of samples for a time series. The band
+        counts the disturbance, and the doubt about the state and the parameters.
+
+        >>> from sysid_nn import datasets, ssest
+        >>> data = datasets.mr_damper()
+        >>> ssest(data[:2000], 2).forecast(data[:2000], data[2000:2010]).high.shape
+        (10, 1)
+        """
+        return self.tracker(history).forecast(future, confidence)
+
+    @public
+    def tracker(self, history: Data | None = None, *, dt: float | None = None) -> Tracker:
+        """Return a Kalman filter for a live loop, which has seen the `history` or starts at rest.
+
+        A continuous-time model is sampled at `dt`; by default as its history or its data was.
+        """
+        return Tracker(self, history, dt)
 
     def to_control(self, *, at: Any = None) -> "control.NonlinearIOSystem":
         """Return the python-control system, in absolute units.
@@ -181,14 +229,14 @@ class Model(Immutable, kw_only=True):
         outputs, diverged_at = np.full(y.shape, np.nan), None
         for rows in unbroken(u):
             if initial is not None and rows.start == 0:
-                part = self._continue(system, initial, u[rows])
+                part = self._continue(record.dt, initial, u[rows])
             elif horizon is None or horizon >= rows.stop - rows.start:
                 part = system.run(self._start(system, u[rows], y[rows], warmup), u[rows])
             else:
                 part = self._predict(record.dt, u[rows], y[rows], horizon, warmup)
             if (
                 system.can_diverge
-                and (at := _divergence(part, u[rows], y[rows][:warmup])) is not None
+                and (at := first_wild(part, u[rows], y[rows][:warmup])) is not None
             ):
                 part[at:] = np.nan
                 diverged_at = rows.start + at if diverged_at is None else diverged_at
@@ -198,6 +246,30 @@ class Model(Immutable, kw_only=True):
     def _system(self, dt: float) -> System:
         """Return the free-running model for data with this sample time."""
         raise NotImplementedError
+
+    def _plant(self, dt: float, parameters: Array | None = None) -> Stepper:
+        """Return the model as a Kalman filter takes it, perhaps with slightly other parameters."""
+        raise NotImplementedError
+
+    def _parameter_names(self) -> list[str]:
+        raise NotImplementedError
+
+    def _follower(self, dt: float, u: Array, y: Array) -> Follower:
+        """Return the filter that is to be run on this history."""
+        return Filter(self, dt, u, y)
+
+    def _doubt(self, own: Filter, u: Array, y: Array, count: int) -> Array:
+        """Return the variance that its own errors add to the last outputs of a scaled record."""
+        return own.parameters_doubt(u, y, count)
+
+    def _disturbance_at(self, dt: float) -> Disturbance:
+        """Return the scaled disturbance; white noise of the error's size if it has none."""
+        training, spread = self.training, self.signature.y_scale.spread
+        if training and training.disturbance:
+            return training.disturbance.scaled(1 / spread).resampled(dt / (training.dt or dt))
+        return Disturbance.of(
+            np.outer(training.rmse / spread if training else 0 * spread, np.eye(6)[0])
+        )
 
     def _step(self, x: Any, u: Any) -> tuple[Any, Any]:
         """Return the next state and the outputs, in arithmetic that CasADi can trace.
@@ -279,38 +351,37 @@ class Model(Immutable, kw_only=True):
             noise = float(np.mean((self.training.rmse / self.signature.y_scale.spread) ** 2))
         return fit_state(system, u, y, noise, self._guess_state(u, y))
 
-    def _continue(self, system: System, initial: Any, u: Array) -> Array:
+    def _continue(self, dt: float, initial: Any, u: Array) -> Array:
         """Simulate from the end of a history; plain outputs are exact, with the inputs at `u0`."""
+        system, signature, ny = self._system(dt), self.signature, len(self.outputs)
         if isinstance(initial, Data):
-            past_u, past_y = self.signature.scaled(initial)
-            if np.isnan(past_u).any():
-                raise DataError("initial has missing inputs. Give the part after the last gap.")
-            state = self._start(system, past_u, past_y, len(past_y))
-        else:
-            ny = len(self.outputs)
-            past_y = as_columns(
-                np.atleast_1d(initial) if ny == 1 else np.atleast_2d(initial), "initial"
-            )
-            if past_y.shape[1] != ny:
-                raise DataError(f"initial must have a column for each of the {ny} output(s).")
-            past_y = self.signature.y_scale.apply(past_y)
-            past_u = np.zeros((len(past_y), len(self.inputs)))
-            state = fit_state(system, past_u, past_y, 0.0, self._guess_state(past_u, past_y))
+            follower = Tracker(self, initial, None if self.dt else dt)._follower
+            unknown = np.full((len(u), ny), np.nan)
+            return signature.y_scale.apply(follower.run(signature.u_scale.undo(u), unknown))
+        past_y = as_columns(
+            np.atleast_1d(initial) if ny == 1 else np.atleast_2d(initial), "initial"
+        )
+        if past_y.shape[1] != ny:
+            raise DataError(f"initial must have a column for each of the {ny} output(s).")
+        past_u, past_y = np.zeros((len(past_y), len(self.inputs))), signature.y_scale.apply(past_y)
+        state = fit_state(system, past_u, past_y, 0.0, self._guess_state(past_u, past_y))
         return system.run(state, np.vstack([past_u, u]))[len(past_u) :]
 
     def _each(self, data: Records, respond: Callable[[Data], Response]) -> Array | list[Array]:
         responses = [respond(record) for record in as_records(data)]
-        for response in responses:
-            if response.diverged_at is not None:
-                message = (
-                    f"{self.name} diverged at sample {response.diverged_at}, and is NaN from there "
-                    "on. If the plant is unstable, judge the model by k-step prediction."
-                )
-                warnings.warn(message, DivergenceWarning, stacklevel=3)
-        if guessing := self._guessing_on(as_records(data)):
-            warnings.warn(guessing, ExtrapolationWarning, stacklevel=3)
+        self._warn(as_records(data), [response.diverged_at for response in responses])
         outputs = [response.outputs for response in responses]
         return outputs[0] if isinstance(data, Data) else outputs
+
+    def _warn(self, records: Sequence[Data], diverged: Sequence[int | None]) -> None:
+        for at in (at for at in diverged if at is not None):
+            message = (
+                f"{self.name} diverged at sample {at}, and is NaN from there on. If the plant is "
+                "unstable, judge the model by k-step prediction."
+            )
+            warnings.warn(message, DivergenceWarning, stacklevel=4)
+        if guessing := self._guessing_on(records):
+            warnings.warn(guessing, ExtrapolationWarning, stacklevel=4)
 
     def __repr__(self) -> str:
         unit = self.signature.time_unit
@@ -320,15 +391,6 @@ class Model(Immutable, kw_only=True):
         lines = self._describe() + (self.training.summary(self.outputs) if self.training else [])
         title = f"{self.name}: {inputs} -> {outputs}, {clock} {unit}".rstrip()
         return "\n  ".join([title, *lines])
-
-
-def _divergence(outputs: Array, u: Array, measured: Array) -> int | None:
-    """Return the first sample that is not finite, or is absurdly large for this record."""
-    if np.abs(outputs).max(initial=0.0) < _DIVERGED:
-        return None
-    usual = max(1.0, np.abs(u).max(initial=0.0), np.nanmax(np.abs(measured), initial=0.0))
-    wild = ~(np.abs(outputs) < _DIVERGED * usual).all(axis=1)
-    return int(np.argmax(wild)) if wild.any() else None
 
 
 def _stepped(model: Model, part: int, t: float, x: Array, u: Array, params: object) -> Array:
@@ -344,26 +406,6 @@ def signal_names(signature: Signature) -> dict[str, list[str]]:
             allowed += "_"
         names.append(allowed)
     return {"inputs": names[: len(signature.inputs)], "outputs": names[len(signature.inputs) :]}
-
-
-def levels_of(name: str, given: Any, channels: Channels) -> Array:
-    """Return a value for each channel from a number, a list or a dict; NaN where none is given."""
-    if given is None or isinstance(given, Mapping):
-        if unknown := [key for key in given or () if key not in channels.names]:
-            raise SettingError(
-                f"{name} names {quoted(unknown)}, which the model has not. Choose among "
-                f"{quoted(channels.names)}."
-            )
-        return np.array(
-            [_vector(name, (given or {}).get(key, np.nan), 1)[0] for key in channels.names]
-        )
-    return _vector(name, given, len(channels))
-
-
-def _vector(name: str, given: Any, count: int) -> Array:
-    if np.size(given) != count:
-        raise SettingError(f"{name} must be {count} number(s), one a channel, or a dict by name.")
-    return as_columns(np.ravel(given), name)[:, 0] if count else np.zeros(0)
 
 
 def inputs_for(

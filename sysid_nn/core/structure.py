@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from scipy.linalg.lapack import dpstrf
 
 from sysid_nn.base.arrays import Array, Indices, triangle
 from sysid_nn.data.experiments import Segment
@@ -16,6 +17,8 @@ from sysid_nn.optimize.minimize import Point, Triangular, minimize
 _RATIOS = 10.0 ** np.arange(-24, 12.1, 0.25)
 _SHORTEST_WINDOW = 512
 _FORGOTTEN = 1e-5
+# In units of the estimation data's spread, or of the record's own values if those are larger.
+_DIVERGED = 1e8
 
 
 class Trace(NamedTuple):
@@ -222,3 +225,26 @@ def carried_over(
     factors = alike[positions]
     source = np.rint(ranked[positions] / factors).astype(int) - 1
     return positions, covariance[np.ix_(source, source)] * np.outer(factors, factors)
+
+
+def independent_directions(covariance: Array, parameters: Array) -> Array:
+    """Return rows whose outer products sum to the covariance, which may be singular."""
+    spread = np.sqrt(np.maximum(np.diag(covariance), 0.0))
+    unknown = ~np.isfinite(spread)
+    rows = np.eye(len(spread))[unknown] * 1e8 * (1 + np.abs(parameters))
+    if not len(free := np.flatnonzero(~unknown & (spread > 0))):
+        return rows
+    correlation = covariance[np.ix_(free, free)] / spread[free] / spread[free, None]
+    factor, pivots, rank, _ = dpstrf(correlation)
+    known, order = np.zeros((rank, len(spread))), free[pivots - 1]
+    known[:, order] = np.triu(factor)[:rank] * spread[order]
+    return np.vstack([known, rows])
+
+
+def first_wild(outputs: Array, u: Array, measured: Array) -> int | None:
+    """Return the first sample that is not finite, or is absurdly large for this record."""
+    if np.abs(outputs).max(initial=0.0) < _DIVERGED:
+        return None
+    usual = max(1.0, np.abs(u).max(initial=0.0), np.nanmax(np.abs(measured), initial=0.0))
+    wild = ~(np.abs(outputs) < _DIVERGED * usual).all(axis=1)
+    return int(np.argmax(wild)) if wild.any() else None

@@ -28,7 +28,7 @@ class Training(Immutable, kw_only=True, stored_type="training"):
 
     `curve` has a row an iteration: the training error and the held-out or test error (or NaN),
     each as a root mean square in units of the outputs' spread. `outliers` counts the output
-    samples that a robust loss set aside.
+    samples that a robust loss set aside. `dt` is the data's, for a continuous-time model.
     """
 
     method: str
@@ -42,6 +42,7 @@ class Training(Immutable, kw_only=True, stored_type="training"):
     penalty: float | None = None
     curve: Array | None = None
     outliers: int = 0
+    dt: float | None = stored_as("sample_time", default=None)
     # Each run's errors in physical units, until a disturbance is asked for; or else that one.
     left: "tuple[Array, ...] | Disturbance | None" = stored_as("disturbance", default=None)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import fdtrc
 
-from sysid_nn.base.arrays import Array, Indices, Mask, complete_rows, triangle
+from sysid_nn.base.arrays import Array, Indices, Mask, complete_rows, held, triangle
 from sysid_nn.base.process import public
 from sysid_nn.data.experiments import Experiments, Records, Scale, Segment, liveliest, with_inputs
 from sysid_nn.data.lagged import convolved, moments, unexplained_by
@@ -244,14 +244,9 @@ def controlled_inputs(segments: Sequence[Segment], least_surprise: float = 0.0) 
     nu, ny = segments[0].u.shape[1], segments[0].y.shape[1]
     if not nu or max(len(u) for u, _ in segments) <= 20 * (nu + ny):
         return np.zeros(nu, dtype=bool)
-    later = _later([Segment(u, _held(y)) for u, y in segments], _LAW_LAGS)
+    # A line across a gap would tell of later inputs.
+    later = _later([Segment(u, held(y)) for u, y in segments], _LAW_LAGS)
     return (later.shows(1e-3) & (later.surprise > least_surprise)) | _counters_at_once(segments)
-
-
-def _held(y: Array) -> Array:
-    """Fill gaps with the last value. A line across them would tell of later inputs."""
-    rows = np.where(np.isnan(y), 0, np.arange(len(y))[:, None])
-    return np.nan_to_num(np.take_along_axis(y, np.maximum.accumulate(rows), axis=0))
 
 
 class _Later(NamedTuple):

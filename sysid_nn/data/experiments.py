@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from sysid_nn.base.arrays import Array, Indices, complete_rows, stretches
+from sysid_nn.base.arrays import Array, Indices, bridged, complete_rows, stretches
 from sysid_nn.base.immutable import Immutable
 from sysid_nn.data.faults import copied_columns, copy_sentence
 from sysid_nn.data.record import Channels, Data
@@ -16,6 +16,8 @@ from sysid_nn.errors import DataError
 Records: TypeAlias = Data | Sequence[Data]
 # Two logs of one rig give slightly different mean sample times.
 _SAME_DT = 1e-3
+# Missing samples in a row that are bridged in an input.
+SHORT_GAP = 3
 _CHANNEL_KEYS = ("name", "unit", "centre", "spread", "range")
 PART = 4000
 
@@ -102,9 +104,13 @@ class Signature(Immutable, stored_type="signals"):
         scales = (Scale.identity(n_hidden), self.y_scale, self.u_scale)
         return Scale(*np.hstack([[scale.centre, scale.spread] for scale in scales])[:, channels])
 
+    def physical(self, record: Data) -> tuple[Array, Array]:
+        """Return a record's u and y, matched to these channels; no outputs gives NaN."""
+        return matched(record, self.inputs, self.outputs, self.dt, self.time_unit)
+
     def scaled(self, record: Data) -> tuple[Array, Array]:
-        """Return a record's u and y, matched to these channels and scaled; no outputs gives NaN."""
-        u, y = matched(record, self.inputs, self.outputs, self.dt, self.time_unit)
+        """Return those scaled."""
+        u, y = self.physical(record)
         return self.u_scale.apply(u), self.y_scale.apply(y)
 
 
@@ -186,7 +192,10 @@ def as_records(data: Records) -> list[Data]:
 def matched(
     record: Data, inputs: Channels, outputs: Channels, dt: float, time_unit: str = ""
 ) -> tuple[Array, Array]:
-    """Return a record's u and y in the order of these channels. A `dt` of 0 takes any."""
+    """Return a record's u and y in the order of these channels, with short gaps in u bridged.
+
+    A `dt` of 0 takes any.
+    """
     if time_unit and record.time_unit not in ("", time_unit):
         raise DataError(
             f"The data's time is in {record.time_unit}, but {time_unit} is needed. Convert it with "
@@ -197,10 +206,29 @@ def matched(
             f"The data's sample time is {record.dt:g}, but {dt:g} is needed. Give the right dt "
             f"when you make or read the data, or use data.resample({dt:g})."
         )
-    u = record.u.take(inputs.positions_in(record.input_channels, "input"), axis=1)
+    u = short_gaps_bridged(record.u.take(inputs.positions_in(record.input_channels, "input"), 1))
     if not record.outputs:
         return u, np.full((len(u), len(outputs)), np.nan)
     return u, record.y.take(outputs.positions_in(record.output_channels, "output"), axis=1)
+
+
+def short_gaps_bridged(u: Array) -> Array:
+    """Return inputs with each short gap between two known values filled by its expected value.
+
+    That is a line for a slow input and the mean for a white one; a line there would bias the gains.
+    """
+    if not (missing := np.isnan(u)).any():
+        return u
+    filled = u.copy()
+    for column, line, gaps in zip(filled.T, bridged(u).T, missing.T, strict=True):
+        mean, moves = line.mean(), np.nan_to_num(np.diff(column)) ** 2
+        pairs = max(np.sum(~gaps[1:] & ~gaps[:-1]), 1)
+        likeness = max(1 - moves.sum() / pairs / (2 * np.var(line) + 1e-300), 0.0)
+        expected = mean + 2 * likeness / (1 + likeness**2) * (line - mean)
+        for rows in stretches(gaps):
+            if rows.start and rows.stop < len(u) and rows.stop - rows.start <= SHORT_GAP:
+                column[rows] = expected[rows]
+    return filled
 
 
 def aligned(records: Sequence[Data], any_dt: bool = False) -> list[tuple[Array, Array]]:
@@ -211,7 +239,7 @@ def aligned(records: Sequence[Data], any_dt: bool = False) -> list[tuple[Array, 
 
 
 def unbroken(u: Array) -> list[slice]:
-    """Return the rows of each segment: a missing input starts a new one."""
+    """Return the rows of each segment: an input that is still missing starts a new one."""
     return stretches(complete_rows(u))
 
 

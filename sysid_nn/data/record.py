@@ -376,3 +376,23 @@ def _is_consecutive(rows: object) -> bool:
     if not isinstance(rows, slice) or rows.step not in (None, 1):
         return False
     return all(end is None or isinstance(end, Integral) for end in (rows.start, rows.stop))
+
+
+def levels_of(name: str, given: Any, channels: Channels) -> Array:
+    """Return a value for each channel from a number, a list or a dict; NaN where none is given."""
+    if given is None or isinstance(given, Mapping):
+        if unknown := [key for key in given or () if key not in channels.names]:
+            raise SettingError(
+                f"{name} names {quoted(unknown)}, which the model has not. Choose among "
+                f"{quoted(channels.names)}."
+            )
+        return np.array(
+            [_vector(name, (given or {}).get(key, np.nan), 1)[0] for key in channels.names]
+        )
+    return _vector(name, given, len(channels))
+
+
+def _vector(name: str, given: Any, count: int) -> Array:
+    if np.size(given) != count:
+        raise SettingError(f"{name} must be {count} number(s), one a channel, or a dict by name.")
+    return as_columns(np.ravel(given), name)[:, 0] if count else np.zeros(0)

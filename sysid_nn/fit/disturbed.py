@@ -1,6 +1,7 @@
 """Fits that allow for a disturbance, and whether a record needs one."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, TypeAlias
 
@@ -24,12 +25,14 @@ _ROUNDS = 8
 # A memory is short if the record spans this many of its time constants.
 _TIME_CONSTANTS = 25
 # The law of a level that starts anywhere, and is followed within some ten samples.
-_ANY_LEVEL = np.array([1.0, 0.1, 100.0, 0.0, 0.0, 0.0])
+ANY_LEVEL = np.array([1.0, 0.1, 100.0, 0.0, 0.0, 0.0])
 # Errors that last for fewer samples than this are as good as white.
 _WHITE = 1.5
 
 # Of the innovations' variance. Any real plant shows less than this, given enough samples.
 _NOTABLE = 0.02
+# Of equal size; smaller ones count for less.
+_FEWEST_MOVES = 6
 # Of the held-out error of a plain fit.
 _FAR_BETTER = 0.8
 
@@ -52,13 +55,15 @@ class Disturbed(OutputError[Form]):
     @classmethod
     def at(cls, problem: OutputError[Form], x: Array) -> "Disturbed[Form]":
         """Return a problem under the disturbance that suits its errors at `x`."""
-        return cls(problem.dynamics, problem.started_runs(x), _fitted(problem, x, None))
+        return cls(problem.dynamics, problem.started_runs(x), disturbance_of(problem.run_errors(x)))
 
     def with_runs(self, runs: Sequence[Run], structure: Form | None = None) -> "Disturbed[Form]":
         return Disturbed(structure or self.dynamics, runs, self.disturbance)
 
     def retuned(self, x: Array) -> "Disturbed[Form]":
-        return Disturbed(self.dynamics, self.runs, _fitted(self, x, self.disturbance))
+        return Disturbed(
+            self.dynamics, self.runs, disturbance_of(self.run_errors(x), self.disturbance)
+        )
 
     def __call__(self, x: Array) -> Point[NormalEquations]:
         """A scaled state is of about unit size, and is held there unless the targets say more."""
@@ -99,26 +104,31 @@ class Disturbed(OutputError[Form]):
             yield table.transpose(1, 0, 2).reshape(block.shape)
 
 
-def _fitted(problem: OutputError[Any], x: Array, like: Disturbance | None) -> Disturbance:
-    """Return the disturbance of the errors at `x`; an exact fit gets a trace of white noise."""
-    laws = Disturbance.fitted_to(problem.run_errors(x), like).laws.copy()
-    laws[:, 0] = np.maximum(laws[:, 0], 1e-10)
-    return Disturbance.of(laws)
+def disturbance_of(errors: Sequence[Array], like: Disturbance | None = None) -> Disturbance:
+    """Return a disturbance to filter by; an exact fit gets a trace of white noise."""
+    found = Disturbance.fitted_to(errors, like)
+    return replace(found, white=np.maximum(found.white, 1e-10))
+
+
+def whitened(errors: Array, laws: Array) -> Array:
+    """Return the innovations of one run's errors (N, ny), in units of their own size."""
+    columns = np.array(errors.T[..., None], order="C")
+    for law, marks, column in zip(laws, errors.T, columns, strict=True):
+        Whitener(law, 1)(marks, column)
+    return np.where(np.isnan(errors), np.nan, columns[..., 0].T)
 
 
 def without_levels(segments: Sequence[Segment]) -> list[Segment]:
     """Return the segments through one high-pass filter, which a linear plant passes unchanged."""
     tables = [bridged(np.hstack(segment)) for segment in segments]
     for table in tables:
-        Whitener(_ANY_LEVEL, table.shape[1])(np.zeros(len(table)), table)
+        Whitener(ANY_LEVEL, table.shape[1])(np.zeros(len(table)), table)
     return [Segment(*np.hsplit(table, [segments[0].u.shape[1]])) for table in tables]
 
 
 def fit_disturbed(plain: Fit[Form], starts: list[Array], solve: Solve) -> Fit[Form]:
     """Fit the plant and the disturbance in turn, from a plain fit and from other starts."""
-    laws = np.tile(
-        _ANY_LEVEL * np.sqrt(plain.mean_square) / 10, (plain.problem.targets.shape[1], 1)
-    )
+    laws = np.tile(ANY_LEVEL * np.sqrt(plain.mean_square) / 10, (plain.problem.targets.shape[1], 1))
     level = Disturbed(plain.structure, plain.problem.runs, Disturbance.of(laws))
     # A slow pole, excited by the initial state, could stand in for the level on this one record.
     brief = within(_TIME_CONSTANTS, solve)
@@ -171,21 +181,32 @@ def is_coloured(problem: OutputError[Any], x: Array) -> bool:
     """
     from_zero = problem.run_errors(x * (np.arange(len(x)) < len(problem.parameters(x))))
     scores = (Score(*problem.run_errors(x)), Score(*(e[len(e) // 2 :] for e in from_zero)))
-    return any(not own.size < 1e-6 and not own.lasting < _WHITE for own in scores)
+    return any(map(is_lasting, scores))
+
+
+def is_lasting(errors: Score) -> bool:
+    """Return whether errors are neither rounding nor white noise."""
+    return not (errors.size < 1e-6 or errors.lasting < _WHITE)
 
 
 def follows_the_input(problem: OutputError[Any], x: Array) -> bool:
-    """Return whether the past of the inputs and the model tells the innovations, or their size.
+    """Return whether a fit under a disturbance has innovations that are `is_told_by_inputs`."""
+    runs = zip(problem.runs, problem.run_errors(x), problem.traces(x), strict=True)
+    return is_told_by_inputs([(u, bridged(y + e), own.outputs - y) for (u, y, _), e, own in runs])
 
-    It does for misfit, which repeats when the input does. It cannot for a disturbance, not even in
-    a closed loop.
+
+def is_told_by_inputs(runs: Sequence[tuple[Array, Array, Array]]) -> bool:
+    """Return whether past inputs and modelled outputs tell each run's innovations, or their size.
+
+    They do for misfit, which repeats when the input does. They cannot for a disturbance, not even
+    in a closed loop. An input that hardly repeats, as in a step test, cannot rule misfit out.
     """
+    squares = np.concatenate([np.diff(u, axis=0) ** 2 for u, _, _ in runs])
+    if (squares.sum(axis=0) ** 2 < _FEWEST_MOVES * np.sum(squares**2, axis=0)).any():
+        return True
     values, sizes = [], []
-    for run, errors, trace in zip(
-        problem.runs, problem.run_errors(x), problem.traces(x), strict=True
-    ):
-        modelled, surprises = bridged(run.y + errors), trace.outputs - run.y
-        moves = np.abs(np.diff(known := np.hstack([run.u, modelled]), axis=0, prepend=known[:1]))
+    for u, modelled, surprises in runs:
+        moves = np.abs(np.diff(known := np.hstack([u, modelled]), axis=0, prepend=known[:1]))
         values.append(Segment(known, surprises))
         sizes.append(Segment(np.hstack([moves, modelled, modelled**2]), np.abs(surprises)))
 

@@ -17,6 +17,7 @@ from sysid_nn.core.structure import Run, Structure, Trace
 from sysid_nn.data.experiments import Segment
 from sysid_nn.data.lagged import whitener
 from sysid_nn.fit.score import FOLDS, Score, held_out
+from sysid_nn.metrics import significant
 from sysid_nn.optimize.minimize import NormalEquations, Point, Solution
 
 # Numbers in a Jacobian from which a second core pays.
@@ -212,6 +213,10 @@ class Fit(NamedTuple, Generic[Form]):
         """The errors on the targets that it was fitted to."""
         return self.problem.score(self.solution.x)
 
+    def covariance(self, directions: Array | None = None) -> Array:
+        """Return that of the parameters."""
+        return covariance_of(self.problem, self.solution.x, directions)
+
 
 def inverse(information: Array) -> Array:
     """Invert J'J. A direction that the data does not see gets a huge variance, not zero."""
@@ -222,43 +227,76 @@ def inverse(information: Array) -> Array:
 
 
 @np.errstate(all="ignore")
-def covariance_at(fit: Fit[Any], directions: Array | None = None) -> Array:
-    """Return the parameters' covariance at a minimum; they can move only along `directions`."""
-    problem, x = fit.problem, fit.solution.x
-    normal, size = problem(x).quadratic(), len(fit.parameters)
+def covariance_of(
+    problem: OutputError[Any],
+    x: Array,
+    directions: Array | None = None,
+    strength: Array | float = 0.0,
+) -> Array:
+    """Return the parameters' covariance at a minimum, under a prior of this `strength`.
+
+    They can move only along `directions`.
+    """
+    normal, size = problem(x).quadratic(), len(problem.parameters(x))
     if not np.isfinite(normal.diagonal).all():
         return np.full((size, size), np.nan)
     information = normal.marginal()
     # What the initial states can stand in for is left with mere rounding, which must not spread.
     own = information.diagonal() > 1e-10 * normal.shared.diagonal()
     information *= np.outer(own, own)
-    information += np.diag(1e-14 * normal.shared.diagonal() * ~own)
+    information += np.diag(1e-14 * normal.shared.diagonal() * ~own + strength)
     if directions is None:
         bread = inverse(information)
     else:
         bread = directions @ inverse(directions.T @ information @ directions) @ directions.T
     errors = problem.errors(x)
     errors[np.isnan(errors)] = 0.0
-    colours = [whitener(column) for column in errors.T]
+    colours = [_colour(column) for column in errors.T]
     white = np.array(
         [filtered(e, np.ones(1), colour) for e, colour in zip(errors.T, colours, strict=True)]
     )
     freedom = max(problem.n_counted - len(x), 1) / len(white)
     noise = white @ white.T / freedom
-    if len(colours) == len(colours[0]) == 1:
+    sizes = _sizes(white)
+    if len(colours) == len(colours[0]) == 1 and sizes is None:
         return bread * noise[0, 0]
     values, vectors = np.linalg.eigh(noise)
     mixing = (vectors * np.sqrt(np.abs(values))).T
-    meat = np.zeros((size, size))
-    for slopes in _followed_slopes(
-        problem, x, np.linalg.pinv(normal.own, hermitian=True) @ normal.cross
-    ):
+    meat, done = np.diag(np.zeros(size) + strength * values.mean()), 0
+    following = np.linalg.pinv(normal.own, hermitian=True) @ normal.cross
+    for slopes in _followed_slopes(problem, x, following):
         for own, colour in zip(slopes, colours, strict=True):
             for column in own if len(colour) > 1 else ():
                 column[::-1] = filtered(column[::-1], colour)
+        if sizes is not None:
+            slopes *= sizes[:, None, done : (done := done + slopes.shape[2])]
         for mixed in np.tensordot(mixing, slopes, 1):
             meat += mixed @ mixed.T
     return bread @ meat @ bread
+
+
+def _colour(errors: Array) -> Array:
+    """Return the errors' whitener; with a root at 1 unless Dickey and Fuller's test rules that out.
+
+    A fit takes the slowest part of a drift out of its errors, which then seem to forget too soon.
+    """
+    white = whitener(errors)
+    if len(errors) * white.sum() > -14 * (np.arange(len(white)) @ white):
+        return white
+    return np.convolve(whitener(np.diff(errors)), [1.0, -1.0])
+
+
+def _sizes(white: Array) -> Array | None:
+    """Return each innovation's size (ny, N) over the usual one; None if they may all be alike.
+
+    Noise that grows and shrinks shows as heavy tails, which is Jarque and Bera's test.
+    """
+    squares, count = white**2, np.count_nonzero(white, axis=1) + 1e-9
+    usual = squares.sum(axis=1) / count + 1e-300
+    excess = np.maximum(np.sum((squares / usual[:, None]) ** 2, axis=1) / count - 3, 0.0)
+    if not significant(float(count @ excess**2) / 24, len(white), risk=1e-3):
+        return None
+    return np.sqrt(squares / usual[:, None])
 
 
 def _followed_slopes(problem: OutputError[Any], x: Array, following: Array) -> Iterator[Array]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sysid_nn.base.arrays import Array
 from sysid_nn.base.process import progress_bar
 from sysid_nn.core.structure import Run
 from sysid_nn.core.training import Training
@@ -20,7 +21,7 @@ from sysid_nn.fit.disturbed import (
     is_far_better,
     record_of,
 )
-from sysid_nn.fit.error import OutputError
+from sysid_nn.fit.error import OutputError, covariance_of
 from sysid_nn.fit.probe import StressTest
 from sysid_nn.fit.race import Race, Rival, shoot
 from sysid_nn.fit.score import FOLDS, STRETCHES
@@ -37,6 +38,8 @@ _MOST_RUNGS, _MOST_REFITS = 8, 3
 _BETTER, _LEVEL, _ERRATIC = 0.9, 1.15, 4.0
 _COMMITTEE, _QUORUM = 2 * FOLDS, 3
 _CONSENSUS_SAMPLES = 6000
+# A covariance of more parameters would make a model file of over 10 MB.
+_MOST_COVARIED = 600
 _STAYED_LINEAR = (
     "kept its linear start: no net was both better on held-out data and safe on new input"
 )
@@ -202,6 +205,7 @@ class Trained(NamedTuple):
     trainee: Trainee
     training: Training
     signature: Signature
+    covariance: Array | None
 
 
 @np.errstate(all="ignore")
@@ -224,7 +228,14 @@ def train(task: Task, settings: Settings, signature: Signature) -> Trained:
         penalty=descent.penalty if descent else None,
         curve=np.array(descent.curve) if descent else None,
     )
-    return Trained(trainee, *record)
+    if task.focus == "static" or len(trainee.graph.parameters) > _MOST_COVARIED:
+        return Trained(trainee, *record, None)
+    prior = descent.prior if descent else race.draws[0][0].prior
+    # The weak prior on all holds the directions that only trade one scale for another.
+    strength = (descent.penalty if descent else 1e9) * prior.stiffness + 0.1 * problem.rms(
+        trainee.x
+    ) ** 2
+    return Trained(trainee, *record, covariance_of(problem, trainee.x, strength=strength))
 
 
 def _verdict(race: Race) -> Verdict | None:

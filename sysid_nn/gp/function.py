@@ -205,7 +205,10 @@ class GPFunction(Immutable, stored_type="gp-function"):
             for values in (self.predict(x), self.std(x), self.std(x, noise=True))
         )
         dots = data and (table_for(inputs, data[0], "X")[:, 0], table_for(outputs, data[1], "y"))
-        spreads = {"a new measurement": measured, "the function": own}
+        spreads = {
+            "95% band of a new measurement": 1.96 * measured,
+            "95% band of the function": 1.96 * own,
+        }
         return plot_bands(x[:, 0], mean, spreads, dots, inputs.labels[0], outputs.labels)
 
     def basis(self, x: Array) -> Array:

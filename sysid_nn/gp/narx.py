@@ -5,8 +5,8 @@ noise does not. The first is followed as a few factors of its covariance, the se
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, overload
+from dataclasses import replace
+from typing import Any, overload
 
 import numpy as np
 from numba import uint64
@@ -16,7 +16,8 @@ from sysid_nn.base.compiled import inlined
 from sysid_nn.base.immutable import Immutable
 from sysid_nn.base.process import public
 from sysid_nn.core.graph import Graph, Routine, Stage, lean_row_function, static_graph
-from sysid_nn.data.experiments import Records, as_records, matched, unbroken
+from sysid_nn.core.tracker import Filter, Forecast
+from sysid_nn.data.experiments import Records, as_records, unbroken
 from sysid_nn.data.record import Data
 from sysid_nn.data.regressors import Taps
 from sysid_nn.errors import SettingError
@@ -26,11 +27,7 @@ from sysid_nn.gp.kernel import Kernel, Sum, White, values_of
 from sysid_nn.gp.posterior import Posterior, forward, noise_of, pivots
 from sysid_nn.nonlinear.narx import NarxModel
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 _STEP = 1e-4
-Z95 = 1.96
 _ANCHORS, _MOST_FACTORS = 400, 100
 _BAND_ROWS = 4096
 # Where the linearised run is unstable, its spread stops here, in units of the output's spread.
@@ -163,48 +160,18 @@ def _heights(kernel: Stationary, posterior: Posterior, spread: float) -> Array:
     return values_of(kernel.variance)[0] * posterior.weights / spread
 
 
-@dataclass(frozen=True, eq=False)
-class Band:
-    """A free run (N, ny), and the standard deviation of the measured outputs about it."""
-
-    time: Array
-    mean: Array
-    std: Array
-    measured: Array
-    labels: list[str]
-    warmup: int
-    time_label: str
+class Band(Forecast):
+    """A free run (N, ny) with its 95% band. `measured` leaves the warm-up out."""
 
     @property
     def lower(self) -> Array:
-        """The 95% band's lower edge."""
-        return self.mean - Z95 * self.std
+        """The band's lower edge."""
+        return self.low
 
     @property
     def upper(self) -> Array:
-        """The 95% band's upper edge."""
-        return self.mean + Z95 * self.std
-
-    @property
-    def coverage(self) -> Array:
-        """The share of each output's measurements, after the warm-up, that lie in the 95% band."""
-        inside = (self.lower <= self.measured) & (self.measured <= self.upper)
-        counts = np.sum(~np.isnan(self.measured[self.warmup :]), axis=0)
-        return inside[self.warmup :].sum(axis=0) / np.where(counts, counts, np.nan)
-
-    def plot(self) -> "Figure":
-        """Plot the run, its 95% band and the measured outputs."""
-        from sysid_nn.plots.signals import plot_bands
-
-        dots = None if np.isnan(self.measured).all() else (self.time, self.measured)
-        return plot_bands(
-            self.time, self.mean, {"the free run": self.std}, dots, self.time_label, self.labels
-        )
-
-    def __repr__(self) -> str:
-        shares = zip(self.labels, self.coverage, strict=True)
-        covered = "".join(f"; covers {share:.1%} of {name}" for name, share in shares if share >= 0)
-        return f"95% band of a free run of {len(self.time)} samples{covered}"
+        """The band's upper edge."""
+        return self.high
 
 
 class GPNarxModel(NarxModel, kw_only=True, stored_type="gp-narx"):
@@ -260,10 +227,13 @@ class GPNarxModel(NarxModel, kw_only=True, stored_type="gp-narx"):
             table[graph.depth :, : y.shape[1]] = signature.y_scale.apply(mean[rows])
             std[rows] = free_run_spread(graph, self.function, table)
         std = np.where(np.isnan(mean), np.nan, std * self.band_scale * signature.y_scale.spread)
-        measured = matched(data, signature.inputs, signature.outputs, self.dt)[1]
-        return Band(
-            data.time, mean, std, measured, signature.outputs.labels, warmup or 0, data.time_label
-        )
+        measured = signature.physical(data)[1].copy()
+        measured[: warmup or 0] = np.nan
+        return Band(data.time, mean, std, 0.95, measured, signature.outputs.labels, data.time_label)
+
+    def _doubt(self, own: Filter, u: Array, y: Array, count: int) -> Array:
+        table = self.graph.signals(self.parameters, own.kalman.state, u[-count:])
+        return np.nan_to_num(free_run_spread(self.graph, self.function, table, noisy=False)) ** 2
 
     def _to_stored(self) -> dict[str, Any]:
         """The graph follows from the process and its regressors."""
@@ -288,7 +258,7 @@ class GPNarxModel(NarxModel, kw_only=True, stored_type="gp-narx"):
 
 
 @np.errstate(all="ignore")
-def free_run_spread(graph: Graph, function: GPFunction, table: Array) -> Array:
+def free_run_spread(graph: Graph, function: GPFunction, table: Array, noisy: bool = True) -> Array:
     """Return the scaled standard deviation (N, ny) of the outputs about a table of signals."""
     stage, ny = graph.stages[0], graph.n_outputs
     rows = Taps(stage.channels, stage.lags, np.ones(stage.linear.shape, bool)).values(table)
@@ -307,7 +277,7 @@ def free_run_spread(graph: Graph, function: GPFunction, table: Array) -> Array:
         block = rows[first : first + _BAND_ROWS]
         factors, variances = np.zeros((len(block), ny, ends[-1])), np.zeros((len(block), ny))
         for i, error in enumerate(errors):
-            factors[:, i, ends[i] : ends[i + 1]], variances[:, i] = error.at(block)
+            factors[:, i, ends[i] : ends[i + 1]], variances[:, i] = error.at(block, noisy)
         for t, slopes in enumerate(_slopes(graph, block)[:, :, fed_back]):
             step[:ny, columns] = slopes
             coherent, random = step @ coherent, step @ random @ step.T
@@ -333,12 +303,12 @@ class _Error:
         chosen, factor = pivots(lambda k: joint[k], variances, _MOST_FACTORS, enough, rng)
         self.anchors, self.factor = x[chosen], factor[:, chosen].T
 
-    def at(self, rows: Array) -> tuple[Array, Array]:
-        """Return the scaled factors, and the variance of the rest with the noise."""
+    def at(self, rows: Array, noisy: bool) -> tuple[Array, Array]:
+        """Return the scaled factors, and the variance of the rest, with the noise if `noisy`."""
         x, basis = self.function.signature.u_scale.undo(rows), self.function.basis
         cross = self.posterior.covariance(x, basis(x), self.anchors, basis(self.anchors))
         factors = forward(self.factor, cross.T).T if cross.size else cross
-        rest = self.posterior.variance(x, basis(x), noisy=True) - np.sum(factors**2, axis=1)
+        rest = self.posterior.variance(x, basis(x), noisy) - np.sum(factors**2, axis=1)
         return factors / self.unit, np.maximum(rest, 0.0) / self.unit**2
 
 

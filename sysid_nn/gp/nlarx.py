@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sysid_nn.base.arrays import Array, Indices, rows_between, stretches
+from sysid_nn.core.disturbance import excerpt
 from sysid_nn.core.graph import Graph, Stage
 from sysid_nn.core.structure import Run
 from sysid_nn.core.training import Training
@@ -25,10 +26,10 @@ from sysid_nn.fit.error import OutputError
 from sysid_nn.fit.probe import StressTest
 from sysid_nn.fit.score import FOLDS, held_out
 from sysid_nn.gp.function import GP, GPFunction
-from sysid_nn.gp.narx import Z95, GPNarxModel, as_stage, free_run_spread
+from sysid_nn.gp.narx import GPNarxModel, as_stage, free_run_spread
 from sysid_nn.gp.posterior import Inducing, Posterior, Rows, Sums, choose_points
 from sysid_nn.gp.regress import Space, fit_gp, rows_by_output
-from sysid_nn.metrics import correlation_time
+from sysid_nn.metrics import correlation_time, deviations
 from sysid_nn.nonlinear.nlarx import linear_starts, measured_runs, measured_states, one_step_rows
 from sysid_nn.optimize.minimize import Point, Triangular, minimize
 
@@ -137,7 +138,9 @@ class HeldOutRuns:
                 errors = table[graph.depth :, graph.observed] - run.y
                 ratios.append(np.abs(errors) / free_run_spread(graph, function, table))
         pooled = (column[np.isfinite(column)] for column in np.concatenate(ratios).T)
-        return np.array([np.quantile(r, 0.95) / Z95 if len(r) else 1.0 for r in pooled])
+        return np.array(
+            [np.quantile(r, 0.95) / deviations(0.95) if len(r) else 1.0 for r in pooled]
+        )
 
     def graph(self, function: GPFunction) -> Graph:
         """Return the graph that feeds a function's outputs back."""
@@ -329,9 +332,13 @@ def fit_gp_narx(
         )
         function, band_scale = runs.conditioned(best), runs.band_scale(best)
     graph = Graph((as_stage(function, taps.channels, taps.lags),), experiments.n_inputs, ny)
+    if free_runs:
+        training = _tuned(training, graph, experiments, iterations)
+    else:
+        training = replace(training, left=excerpt([function.predict(x) - y]))
     return GPNarxModel(
         signature=signature,
-        training=_tuned(training, graph, experiments, iterations) if free_runs else training,
+        training=training,
         graph=graph,
         selected=tuple(selected.tolist()),
         band_scale=band_scale,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sysid_nn.base.arrays import Array, Indices
-from sysid_nn.data.experiments import as_records
+from sysid_nn.data.experiments import SHORT_GAP, as_records
 from sysid_nn.data.record import Data
 from sysid_nn.errors import DataError, positive_number
 
@@ -356,9 +356,9 @@ def _place(
     gaps = np.maximum(np.round((starts - ends) / dt) - 1, 0)
     restarts = starts <= ends
     room = most_rows(sum(sizes)) - sum(sizes)
-    short = max(min(max(sizes), _LONGEST_BREAK, room // len(gaps)), 1)
-    # One missing input ends a segment; without inputs, the break must outlast any lag.
-    gaps[restarts] = 1 if n_inputs else short
+    short = max(min(max(sizes), _LONGEST_BREAK, room // len(gaps)), SHORT_GAP + 1)
+    # A long gap in an input ends a segment; without inputs, the break must outlast any lag.
+    gaps[restarts] = SHORT_GAP + 1 if n_inputs else short
     if restarts.any():
         at = ends[restarts][0]
         notes.append(

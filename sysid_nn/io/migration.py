@@ -81,7 +81,9 @@ def from_version_1(value: Any, key: str = "") -> Any:
     if kind == "Ensemble":
         entries = {"trim": 0, "rest_at": None} | entries
     if kind == "Training":
-        entries = {"outliers": 0} | entries
+        entries = {"outliers": 0, "sample_time": None, "disturbance": None} | entries
+    if kind == "Ensemble" or kind.endswith("Model"):
+        entries = {"covariance": None} | entries
     words = re.sub(r"(?<=\w)(?=[A-Z][a-z])", "-", kind.removesuffix("Model")).lower()
     return {"type": _TYPES.get(kind, words), **entries}
 

@@ -146,6 +146,9 @@ class ContinuousModel(LinearModel, kw_only=True):
     def _plain(self, table: Array) -> Any:
         return table[0, 0] if table.shape[:2] == (1, 1) else table
 
+    def _entry_name(self, letter: str, index: tuple[int, ...]) -> str:
+        return self.form.names[index[2]] + self._path_name(index[0], self.inputs[index[1]])
+
     @cached_property
     def _paths(self) -> list[Rational]:
         scaled = self.values / unit_factors(self.form, self.signature)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import repeat
 from numbers import Integral
 from statistics import NormalDist
@@ -10,11 +12,12 @@ from typing import Any, Literal
 import numpy as np
 from scipy import fft
 
-from sysid_nn.base.arrays import Array, Indices, Mask
+from sysid_nn.base.arrays import Array, Indices, Mask, bridged
+from sysid_nn.core.disturbance import Whitener
 from sysid_nn.core.structure import Parameters
 from sysid_nn.core.training import Training
-from sysid_nn.data.diagnosis import check_informative
-from sysid_nn.data.experiments import Experiments, Records, Segment, liveliest
+from sysid_nn.data.diagnosis import check_informative, controlled_inputs
+from sysid_nn.data.experiments import Experiments, Records, Segment, liveliest, of_output
 from sysid_nn.data.regressors import Regressors
 from sysid_nn.errors import (
     MOST_UNKNOWNS,
@@ -25,7 +28,17 @@ from sysid_nn.errors import (
     whole_number,
     within_limit,
 )
+from sysid_nn.fit.disturbed import (
+    ALLOWANCES,
+    ANY_LEVEL,
+    Allowance,
+    disturbance_of,
+    is_lasting,
+    is_told_by_inputs,
+    whitened,
+)
 from sysid_nn.fit.estimator import Loss, estimator
+from sysid_nn.fit.score import Score
 from sysid_nn.linear.fir_fit import Fitted, OutputFit, OutputRecord
 from sysid_nn.linear.fir_priors import FAMILIES
 from sysid_nn.linear.model import LinearModel
@@ -102,6 +115,9 @@ class FIRModel(LinearModel, kw_only=True, stored_type="fir"):
         of_the_fit = ("hyperparameters", "noise_std", "log_marginal_likelihood")
         unknown = {name: np.nan * getattr(self, name) for name in of_the_fit}
         return super()._fields_for(parameters) | unknown
+
+    def _entry_name(self, letter: str, index: tuple[int, ...]) -> str:
+        return f"g{self.nk + index[0]}{self._path_name(index[1], self.inputs[index[2]])}"
 
     @plain_options
     def reduce(self, order: int | None = None) -> StateSpaceModel:
@@ -201,6 +217,7 @@ def impulseest(
     kernel: Literal["tc", "dc", "ss", "di", "hf", "auto", "none"] | None = "tc",
     nk: int = 0,
     *,
+    disturbance: Allowance = "auto",
     offset: bool = True,
     loss: Loss = "squared",
 ) -> FIRModel:
@@ -218,6 +235,7 @@ def impulseest(
     (array([1. , 0.5]), array([[2.]]))
     """
     one_of("kernel", kernel, (*FAMILIES, "auto", "none", None))
+    one_of("disturbance", disturbance, ALLOWANCES)
     kernels: list[str] = list(FAMILIES) if kernel == "auto" else [kernel or "none"]
     experiments = Experiments.of(data, centred=offset)
     signature, segments = experiments.signature, experiments.segments
@@ -238,10 +256,27 @@ def impulseest(
                 "of nk, or use a longer record."
             )
 
+    fit = partial(_fit_outputs, length=length, kernels=kernels, nk=int(nk), offset=offset)
+    fits = plain = fit([of_output(segments, i) for i in range(experiments.n_outputs)])
+    # A level would stand in for the offset that was ruled out.
+    if disturbance and offset and nk >= 0:
+        errors = Score(*(own - y for y, own in _responses(segments, plain, int(nk))))
+        # Past a disturbance, a direct term would be the controller's.
+        is_needed = is_lasting(errors) and (nk > 0 or not controlled_inputs(segments).any())
+        if disturbance is True or is_needed:
+            others, is_misfit = _past_a_disturbance(segments, plain, fit, int(nk))
+            fits = plain if is_misfit and disturbance == "auto" else others
+    return _fitted_model(experiments, fits, int(nk), offset, fits is not plain)
+
+
+def _fit_outputs(
+    by_output: list[list[Segment]], length: int | None, kernels: list[str], nk: int, offset: bool
+) -> list[Fitted]:
+    """Fit each output, at one length that is long enough for all."""
+    n_ahead, records = max(-nk, 0), [OutputRecord(own, 0, nk) for own in by_output]
     longest = length or _longest(records, n_ahead, kernels == ["none"])
     size = length or min(_SHORTEST + n_ahead, longest)
-    part = liveliest(segments, _PROBED_ROWS)
-    parts = [OutputRecord(part, output, int(nk)) for output in range(len(records))]
+    parts = [OutputRecord(liveliest(own, _PROBED_ROWS), 0, nk) for own in by_output]
     while True:
         posed = [OutputFit(record, size, n_ahead, offset) for record in records]
         fits = [problem.fit(kernels) for problem in posed]
@@ -249,9 +284,7 @@ def impulseest(
             size == longest
             or (wanted := max(map(_wanted, posed, fits, parts, repeat(longest)))) <= size
         ):
-            return _fitted_model(
-                experiments, list(map(OutputFit.finished, posed, fits)), int(nk), offset
-            )
+            return list(map(OutputFit.finished, posed, fits))
         size = min(wanted, longest)
 
 
@@ -293,11 +326,13 @@ def _longest(records: list[OutputRecord], n_ahead: int, unregularised: bool) -> 
     return int(max(longest, n_ahead + 2))
 
 
-def _fitted_model(experiments: Experiments, fits: list[Fitted], nk: int, offset: bool) -> FIRModel:
+def _fitted_model(
+    experiments: Experiments, fits: list[Fitted], nk: int, offset: bool, disturbed: bool
+) -> FIRModel:
     signature, ny, nu = experiments.signature, experiments.n_outputs, experiments.n_inputs
     spread = signature.y_scale.spread
     units = spread[:, None] / signature.u_scale.spread
-    impulse = np.array([fit.estimate.mean.reshape(nu, -1) for fit in fits]).transpose(2, 0, 1)
+    impulse = _impulse(fits, nu)
     length, levels = len(impulse), np.array([fit.level for fit in fits])
     covariance, hyperparameters = np.zeros(impulse.shape * 2), np.full((ny, nu, 3), np.nan)
     for i, (estimate, kernel, *_) in enumerate(fits):
@@ -308,14 +343,13 @@ def _fitted_model(experiments: Experiments, fits: list[Fitted], nk: int, offset:
             size = np.exp(log_size + np.exp(log_rate) * (3 if kernel == "ss" else 1))
             row = [size * estimate.noise * units[i, j] ** 2, np.exp(-np.exp(log_rate))]
             hyperparameters[i, j, : 2 + len(more)] = [*row, *np.tanh(more)]
-    targets, errors = _settled_errors(
-        experiments.segments, impulse[max(-nk, 0) :], max(nk, 0), levels
-    )
+    targets, outputs = zip(*_responses(experiments.segments, fits, nk), strict=True)
+    method = "least squares" if fits[0].kernel == "none" else "marginal likelihood"
     training = Training.scored(
-        targets,
-        errors,
+        np.concatenate(targets),
+        list(map(np.subtract, outputs, targets)),
         spread,
-        method="least squares" if fits[0].kernel == "none" else "marginal likelihood",
+        method=method + " with a disturbance" * disturbed,
         focus="simulation",
         stop="solved directly" if fits[0].kernel == "none" else "tuned by L-BFGS-B",
         iterations=max(fit.estimate.iterations for fit in fits),
@@ -339,17 +373,22 @@ def _fitted_model(experiments: Experiments, fits: list[Fitted], nk: int, offset:
     )
 
 
-def _settled_errors(
-    segments: list[Segment], impulse: Array, nk: int, levels: Array
-) -> tuple[Array, list[Array]]:
-    """Return the targets and simulation errors, once the unknown past has left the model.
+def _impulse(fits: list[Fitted], nu: int) -> Array:
+    return np.array([fit.estimate.mean.reshape(nu, -1) for fit in fits]).transpose(2, 0, 1)
+
+
+def _responses(
+    segments: Sequence[Segment], fits: list[Fitted], nk: int
+) -> list[tuple[Array, Array]]:
+    """Return each segment's targets, from where the unknown past has left the model, and outputs.
 
     If that leaves too little, all is scored, from rest at the mean or the first input.
     """
-    reach, targets, errors = nk + len(impulse) - 1, [], list[Array]()
+    impulse, nk = _impulse(fits, segments[0].u.shape[1])[max(-nk, 0) :], max(nk, 0)
+    reach, levels, responses = nk + len(impulse) - 1, np.array([fit.level for fit in fits]), []
     settled = sum(max(len(y) - reach, 0) for _, y in segments)
     first = reach if settled > min(1000, sum(len(y) for _, y in segments) / 2) else 0
-    for u, y in (segment for segment in segments if len(segment.y) > first):
+    for u, y in segments:
         size = fft.next_fast_len(len(u) + len(impulse), real=True)
         pending = np.zeros(y.shape)
         pending[:] = impulse.sum(axis=0) @ u[0]
@@ -357,7 +396,46 @@ def _settled_errors(
         pending[reach + 1 :] = 0.0
         spectrum = np.einsum("fij,fj->fi", fft.rfft(impulse, size, 0), fft.rfft(u, size, 0))
         moves = np.vstack([np.zeros((nk, len(levels))), fft.irfft(spectrum, size, 0)])[: len(y)]
-        targets.append(y[first:])
-        rivals = [(moves + past + levels - y)[first:] for past in (0.0, pending)]
-        errors.append(min(rivals, key=lambda error: float(np.nansum(error**2))))
-    return np.concatenate(targets), errors
+        targets = np.where(np.arange(len(y))[:, None] < first, np.nan, y)
+        misfits = [np.nansum((moves + past + levels - y) ** 2) for past in (0.0, pending)]
+        responses.append((targets, moves + levels + pending * (misfits[1] < misfits[0])))
+    return responses
+
+
+def _past_a_disturbance(
+    segments: Sequence[Segment], plain: list[Fitted], fit: Callable[..., list[Fitted]], nk: int
+) -> tuple[list[Fitted], bool]:
+    """Fit again to signals that have passed the disturbance's inverse; and say if that was misfit.
+
+    The first time it is any level, which a long response may have hidden.
+    """
+    fits, laws = plain, np.tile(ANY_LEVEL, (len(plain), 1))
+    for _ in range(2):
+        outputs = [modelled for _, modelled in _responses(segments, fits, nk)]
+        # Each run's zero is taken off, so that the filter is the same at all times.
+        errors = [bridged(y - own) for (_, y), own in zip(segments, outputs, strict=True)]
+        filled = [own + e - e.mean(axis=0) for own, e in zip(outputs, errors, strict=True)]
+        passed = [
+            [
+                _passed(u, y[:, [i]], own[:, [i]], law * [1, 1, 0, 1, 1, 1])
+                for (u, y), own in zip(segments, filled, strict=True)
+            ]
+            for i, law in enumerate(laws)
+        ]
+        fits = [own._replace(level=0.0) for own in fit(passed)]
+        responses = _responses(segments, fits, nk)
+        levels = np.nanmean(np.concatenate([y - own for y, own in responses]), axis=0)
+        errors = [y - own - levels for y, own in responses]
+        fits = [own._replace(level=level) for own, level in zip(fits, levels, strict=True)]
+        laws = disturbance_of(errors).laws
+    runs = [
+        (u, own, whitened(e, laws))
+        for (u, _), (_, own), e in zip(segments, responses, errors, strict=True)
+    ]
+    return fits, is_told_by_inputs(runs)
+
+
+def _passed(u: Array, y: Array, filled: Array, law: Array) -> Segment:
+    table = np.hstack([u, filled])
+    table *= np.exp(Whitener(law, table.shape[1])(np.zeros(len(table)), table) / len(table))
+    return Segment(table[:, :-1], np.where(np.isnan(y), np.nan, table[:, -1:]))

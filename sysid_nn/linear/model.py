@@ -9,6 +9,7 @@ import numpy as np
 
 from sysid_nn.base.arrays import Array, complete_rows
 from sysid_nn.base.formatting import terms
+from sysid_nn.core.kalman import Stepper
 from sysid_nn.core.model import Model, signal_names
 from sysid_nn.core.structure import Parameters, System
 from sysid_nn.data.experiments import Records, Signature, as_records
@@ -23,11 +24,9 @@ if TYPE_CHECKING:
 class LinearModel(Model, kw_only=True):
     """A model that is linear in the deviations from `u0` and `y0`.
 
-    A family provides `_parameters` and `_realize`. `covariance` is that of `parameters`, or None
-    if the model was not estimated.
+    A family provides `_parameters` and `_realize`.
     """
 
-    covariance: Array | None = None
     _guesses = False
 
     @property
@@ -44,13 +43,6 @@ class LinearModel(Model, kw_only=True):
                 f"{values.shape}. Give one value for each of model.parameters."
             )
         return replace(self, training=None, covariance=None, **self._fields_for(values))
-
-    @property
-    def standard_errors(self) -> Array:
-        """The standard deviation of each of `parameters`; NaN if the model was not estimated."""
-        if self.covariance is None:
-            return np.full(len(self.parameters), np.nan)
-        return np.sqrt(np.abs(self.covariance.diagonal()))
 
     @plain_options
     def to_control(self, *, dt: float | None = None, pade: int = 6) -> "control.StateSpace":  # type: ignore[override]
@@ -175,6 +167,31 @@ class LinearModel(Model, kw_only=True):
 
     def _system(self, dt: float) -> System:
         return self._realization(dt, False).system
+
+    def _plant(self, dt: float, parameters: Array | None = None) -> Stepper:
+        predicts = self.focus == "prediction"
+        usual = self._realization(dt, predicts)
+        if parameters is not None:
+            own = replace(self, **self._fields_for(parameters))._realize(self.dt or dt, predicts)
+        own = own if parameters is not None and own.A.shape == usual.A.shape else usual
+        gain = np.zeros(own.C.T.shape) if own.K is None else own.K
+        return Stepper(*own.as_routine(), usual.system.rest, usual.system.spread, gain)
+
+    def _parameter_names(self) -> list[str]:
+        names = [
+            self._entry_name(letter, index)
+            for letter, array in self._parameters.arrays.items()
+            for index in np.ndindex(array.shape)
+        ]
+        return np.array(names, object)[self._parameters.positions].tolist()
+
+    def _entry_name(self, letter: str, index: tuple[int, ...]) -> str:
+        return f"{letter}[{', '.join(map(str, index))}]"
+
+    def _path_name(self, output: int, source: str = "") -> str:
+        """Return what tells one path from the others, if there are any."""
+        several = len(self.outputs) > 1 or (len(self.inputs) > 1 and source in self.inputs)
+        return f"[{', '.join(filter(None, (self.outputs[output], source)))}]" * several
 
     def _predict(self, dt: float, u: Array, y: Array, horizon: int, warmup: int | None) -> Array:
         """Take from the one-step prediction what the last `horizon - 1` innovations put in."""

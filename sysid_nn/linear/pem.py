@@ -17,7 +17,7 @@ from sysid_nn.data.lagged import gram_of, long_arx
 from sysid_nn.data.regressors import Orders, Regressors, order_matrix
 from sysid_nn.errors import MOST_UNKNOWNS, DataError, SettingError, whole_number, within_limit
 from sysid_nn.fit.disturbed import record_of_fits, stable_unless_shown
-from sysid_nn.fit.error import Fit, OutputError, covariance_at
+from sysid_nn.fit.error import Fit, OutputError
 from sysid_nn.fit.estimator import Loss, estimator, separate_orders
 from sysid_nn.fit.starts import best_of, fit_by_parts, fit_with_short_memory, forgetful, refilled
 from sysid_nn.linear.model import at_equilibrium
@@ -60,7 +60,7 @@ def fit_polynomials(
         at_equilibrium(signature, on_y, on_u, np.array(constants)),
         lambda x: _polynomials(equations_at(x)),
         unknowns,
-        block_diag(*map(covariance_at, fits)),
+        block_diag(*(fit.covariance() for fit in fits)),
         structure=structure,
         training=record_of_fits(fits, signature, False, focus, count)[0],
     )

@@ -75,6 +75,12 @@ class PolynomialModel(LinearModel, kw_only=True, stored_type="polynomial"):
     def _plain(self, polynomials: Array) -> Array:
         return polynomials.ravel() if self.b.shape[:2] in ((1, 1), (1, 0)) else polynomials
 
+    def _entry_name(self, letter: str, index: tuple[int, ...]) -> str:
+        sources = {"a": self.outputs, "b": self.inputs, "f": self.inputs}.get(letter)
+        return (
+            f"{letter}{index[-1]}{self._path_name(index[0], sources[index[1]] if sources else '')}"
+        )
+
     def _realize(self, dt: float, predictor: bool) -> Realization:
         on_a, on_b = _unit_factors(self.signature)
         a, b = self.a / on_a, self.b / on_b

@@ -20,6 +20,7 @@ from scipy.sparse.csgraph import connected_components
 
 from sysid_nn.base.arrays import Array, Indices, triangle
 from sysid_nn.base.compiled import INDICES, INT, compiled, reads, writes
+from sysid_nn.core.graph import Routine, lean_row_function
 from sysid_nn.core.structure import System, Trace
 from sysid_nn.data.lagged import root
 
@@ -61,6 +62,26 @@ def _run(
             now[k] = 0.0 if abs(value) < 1e-200 else value  # Denormal numbers are very slow.
 
 
+@lean_row_function
+def _affine(
+    x: Array,
+    gains: Array,
+    places: Array,
+    work: Array,
+    value: Array,
+    d_x: Array,
+    _: Array,
+    slopes: bool,
+) -> None:
+    """Multiply by a sparse matrix; `places` holds each gain's row, then each one's column."""
+    value[:] = 0.0
+    for k in range(len(gains)):
+        row, column = uint64(places[k]), uint64(places[len(gains) + k])
+        value[row] += gains[k] * x[column]
+        if slopes:
+            d_x[row, column] = gains[k]
+
+
 @dataclass(frozen=True, eq=False)
 class Realization:
     """`x+ = A x + B u + K e` and `y = C x + D u + e`.
@@ -99,6 +120,12 @@ class Realization:
     def step(self, state: Any, u: Any) -> tuple[Any, Any]:
         """Return the plant's next state and this sample's outputs, for numbers or for symbols."""
         return self.A @ state + self.B @ u, self.C @ state + self.D @ u
+
+    def as_routine(self) -> tuple[Routine, Array]:
+        """Return that step in compiled form, and its weights."""
+        table = table_of(self)[:, : len(self.A) + self.B.shape[1]]
+        places = np.nonzero(table)
+        return Routine(_affine.pointer, np.concatenate(places).astype(float), 0), table[places]
 
     def trace(self, parameters: Array, state: Array, u: Array) -> Trace:
         """Run from `state`; there are no parameters. Derivatives assume no missing output."""

@@ -26,7 +26,7 @@ from sysid_nn.fit.disturbed import (
     stable_unless_shown,
     without_levels,
 )
-from sysid_nn.fit.error import Fit, OutputError, covariance_at
+from sysid_nn.fit.error import Fit, OutputError
 from sysid_nn.fit.estimator import Loss, estimator
 from sysid_nn.fit.score import Score
 from sysid_nn.fit.starts import (
@@ -261,7 +261,7 @@ def ssest(
         refiner.with_noise_model(model) if model.K is None else model,
         training=training,
         singular_values=found.candidates[0].subspace.correlations,
-    ).with_covariance(covariance_at(fit, structure.directions(fit.parameters)), structure.unpack)
+    ).with_covariance(fit.covariance(structure.directions(fit.parameters)), structure.unpack)
 
 
 def model_of(fit: Fit[Innovations]) -> Realization:

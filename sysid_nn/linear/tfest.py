@@ -26,7 +26,6 @@ from sysid_nn.data.record import Data
 from sysid_nn.data.regressors import Regressors
 from sysid_nn.errors import DataError, SettingError, one_of, whole_number
 from sysid_nn.fit.disturbed import ALLOWANCES, Allowance, allowing, record_of_fits
-from sysid_nn.fit.error import covariance_at
 from sysid_nn.fit.estimator import Loss, estimator
 from sysid_nn.linear.continuous import (
     Coefficients,
@@ -181,7 +180,7 @@ def fit_paths(
             "response to a step at the first sample. Use a record in which the input changes."
         )
     covariances = [
-        covariance_at(fit)[: own.sum(), : own.sum()] for fit, own in zip(fits, free, strict=True)
+        fit.covariance()[: own.sum(), : own.sum()] for fit, own in zip(fits, free, strict=True)
     ]
     note = "The input never changes, so it is taken to step from 0 at the start; see `before`."
     return {
@@ -189,7 +188,7 @@ def fit_paths(
         "values": np.array([values_in(fit) for fit in fits]) * units,
         "free": free,
         "covariance": block_diag(*covariances) * np.outer(units[free], units[free]),
-        "training": training,
+        "training": replace(training, dt=signature.dt),
         "notes": (note,) * assumed,
     }
 

@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import block_diag
 
 from sysid_nn.base.arrays import Array
+from sysid_nn.core.disturbance import Disturbance
 from sysid_nn.core.model import Model, Response
-from sysid_nn.data.experiments import Records
+from sysid_nn.core.tracker import Follower
+from sysid_nn.data.experiments import Records, Segment
 from sysid_nn.data.record import Data
 from sysid_nn.errors import SettingError, plain_options, whole_number
 from sysid_nn.linear.model import plant_of
@@ -44,6 +46,26 @@ class Ensemble(Model, kw_only=True, stored_type="ensemble"):
     def focus(self) -> str:
         simulates = any(member.focus == "simulation" for member in self.members)
         return "simulation" if simulates else "prediction"
+
+    @property
+    def parameters(self) -> Array:
+        return np.concatenate([member.parameters for member in self.members])
+
+    @property
+    def standard_errors(self) -> Array:
+        return np.concatenate([member.standard_errors for member in self.members])
+
+    @property
+    def disturbance(self) -> Disturbance | None:
+        """That of its first member which has one; each member is tracked with its own."""
+        return next(filter(None, (member.disturbance for member in self.members)), None)
+
+    def _parameter_names(self) -> list[str]:
+        numbered = enumerate(self.members, start=1)
+        return [f"{k}: {name}" for k, member in numbered for name in member._parameter_names()]
+
+    def _follower(self, dt: float, u: Array, y: Array) -> Follower:
+        return _Together([member._follower(dt, u, y) for member in self._at_rest], self.trim)
 
     def respond(
         self, record: Data, horizon: int | None, warmup: int | None, initial: Any = None
@@ -120,7 +142,34 @@ class Ensemble(Model, kw_only=True, stored_type="ensemble"):
         for k, member in enumerate(self.members, start=1):
             lines += [f"{k}: {member.name}", *(f"   {line}" for line in member._describe())]
         trimming = f"At each sample the {self.trim} highest and lowest are left out."
-        return lines + [trimming] * bool(self.trim)
+        lines += [trimming] * bool(self.trim)
+        return lines + ([self.disturbance.describe(self.outputs)] if self.disturbance else [])
+
+
+class _Together(NamedTuple):
+    """Each member's own filter. How far they differ stands for the doubt about the parameters."""
+
+    followers: list[Follower]
+    trim: int
+
+    @property
+    def state(self) -> Array:
+        return np.concatenate([follower.state for follower in self.followers])
+
+    def run(self, u: Array, y: Array) -> Array:
+        return trimmed_mean(_finite([follower.run(u, y) for follower in self.followers]), self.trim)
+
+    def ahead(self, past: Segment | None, u: Array) -> tuple[Array, Array]:
+        results = _finite([np.array(own.ahead(None, u)) for own in self.followers])
+        means, variances = np.stack(results, axis=1)
+        return trimmed_mean(list(means), self.trim), np.median(variances, axis=0) + means.var(
+            axis=0
+        )
+
+
+def _finite(results: list[Array]) -> list[Array]:
+    """Return the results of the members that have not diverged, if there are any."""
+    return [own for own in results if np.isfinite(own).all()] or results
 
 
 def _moved(member: Model, u: Array | None) -> Model:

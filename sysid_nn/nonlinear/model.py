@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,8 @@ import numpy as np
 from sysid_nn.base.arrays import Array, Indices, triangle
 from sysid_nn.base.formatting import quoted
 from sysid_nn.base.immutable import stored_as
-from sysid_nn.core.graph import Graph
+from sysid_nn.core.graph import Graph, Routine
+from sysid_nn.core.kalman import Kalman, Stepper
 from sysid_nn.core.model import Model
 from sysid_nn.core.structure import Run, System
 from sysid_nn.data.experiments import Records, Segment, Signature, as_records, unbroken
@@ -69,6 +71,42 @@ class GraphModel(Model, kw_only=True):
 
     def _system(self, dt: float) -> System:
         return System(self.graph, self.graph.parameters, self.rest, self.spread, False, True)
+
+    @property
+    def parameters(self) -> Array:
+        """Each stage's net, linear term and offsets, as they act on scaled signals."""
+        return self.graph.parameters
+
+    def _parameter_names(self) -> list[str]:
+        stages = self.graph.stages
+        prefixes = [f"{label}: " for label in getattr(self, "labels", ())] or [""] * len(stages)
+        return [
+            f"{prefix}{part}[{', '.join(map(str, index))}]"
+            for prefix, stage in zip(prefixes, stages, strict=True)
+            for part in ("weights", "linear", "offset")
+            for index in np.ndindex(getattr(stage, part).shape)
+        ]
+
+    def _plant(self, dt: float, parameters: Array | None = None) -> Stepper:
+        graph = self.graph
+        # A model that was fitted to predict takes the measured output as its latest.
+        latest = np.equal.outer(graph.state_channels, np.arange(graph.n_computed)[graph.observed])
+        gain = latest * (graph.state_lags == 1)[:, None] * float(self.focus == "prediction")
+        weights = self.parameters if parameters is None else parameters
+        return Stepper(self._routine, weights, self.rest, self.spread, gain)
+
+    @cached_property
+    def _routine(self) -> Routine:
+        return self.graph.step_routine()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.fields()
+
+    def _predict(self, dt: float, u: Array, y: Array, horizon: int, warmup: int | None) -> Array:
+        if self.disturbance is None:
+            return super()._predict(dt, u, y, horizon, warmup)
+        start = self._start(self._system(dt), u, y, warmup)
+        return Kalman(self._plant(dt), self._disturbance_at(dt), start).predict(u, y, horizon)
 
 
 def visited_states(trainee: Trainee) -> Array:
@@ -135,8 +173,13 @@ def train_on_free_runs(
     A net must beat the `linear` model, which the first start must equal, and be as safe.
     """
     task = Task(begin, "simulation", linear, tests)
-    trainee, training, signature = train(task, settings, signature)
-    fields = {"signature": signature, "training": training, "graph": trainee.graph}
+    trainee, training, signature, covariance = train(task, settings, signature)
+    fields = {
+        "signature": signature,
+        "training": training,
+        "graph": trainee.graph,
+        "covariance": covariance,
+    }
     return trainee, fields | states_about_rest(trainee.graph, visited_states(trainee))
 
 

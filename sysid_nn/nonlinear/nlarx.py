@@ -118,7 +118,7 @@ def _on_levels(steps: NarxModel, data: Records) -> NarxModel:
     graph, training = summed(steps.graph, steps.net, steps.signature, signature), steps.training
     states = measured_states(graph, scaled_segments(signature, data))
     training = training and replace(
-        training, stop=f"{training.stop}; fit and error are of increments"
+        training, stop=f"{training.stop}; fit and error are of increments", left=None
     )
     return NarxModel(signature=signature, training=training, graph=graph, **states)
 
@@ -138,9 +138,14 @@ def _fit_one_step(
         "prediction",
         test=[one_step_rows(tests, taps)] if tests else [],
     )
-    trainee, training, _ = train_static(task, net, settings, signature)
+    trainee, training, _, covariance = train_static(task, net, settings, signature)
     graph = _fed_back(trainee.graph.stages[0], taps, experiments.n_inputs)
-    fields = {"signature": signature, "training": training, "graph": graph}
+    fields = {
+        "signature": signature,
+        "training": training,
+        "graph": graph,
+        "covariance": covariance,
+    }
     return fields | measured_states(graph, segments)
 
 

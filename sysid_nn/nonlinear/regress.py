@@ -211,10 +211,9 @@ def train_static(task: Task, net: Net, settings: Settings, signature: Signature)
     """Train a task without lags; a net that is finished by its start is only scored."""
     if not net.finished_by_start:
         return train(task, settings, signature)
-    trainee, training, _ = train(task, replace(settings, max_iterations=0), signature)
-    return Trained(
-        trainee, replace(training, method=f"{net}'s own", stop="finished", penalty=None), signature
-    )
+    trained = train(task, replace(settings, max_iterations=0), signature)
+    facts: dict[str, Any] = {"method": f"{net}'s own", "stop": "finished", "penalty": None}
+    return trained._replace(training=replace(trained.training, **facts))
 
 
 def _scaled_rows(X: Any, y: Any) -> tuple[Signature, Run]:

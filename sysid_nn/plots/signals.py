@@ -105,15 +105,15 @@ def plot_bands(
     x_label: str,
     labels: Sequence[str],
 ) -> Figure:
-    """Plot each column of `mean` with a 95% band for each standard deviation, widest first."""
+    """Plot each column of `mean` with a band of each named half-width, widest first."""
     figure, grid = panels(len(labels), height=3.2 if len(labels) == 1 else 2.2)
     firsts = np.arange(0, len(x), 1 + len(x) // _MOST_POINTS)
     for k, (axes, label) in enumerate(zip(grid[:, 0], labels, strict=True)):
         shown = {"mean": axes.plot(*thinned(x, mean[:, k]), color=colour(0), linewidth=1.2)[0]}
         for depth, (name, spread) in enumerate(spreads.items(), start=1):
-            low = np.fmin.reduceat(mean[:, k] - 1.96 * spread[:, k], firsts)
-            high = np.fmax.reduceat(mean[:, k] + 1.96 * spread[:, k], firsts)
-            shown[f"95% band of {name}"] = axes.fill_between(
+            low = np.fmin.reduceat(mean[:, k] - spread[:, k], firsts)
+            high = np.fmax.reduceat(mean[:, k] + spread[:, k], firsts)
+            shown[name] = axes.fill_between(
                 x[firsts], low, high, color=colour(0), alpha=0.1 + 0.12 * depth, linewidth=0
             )
         if measured is not None:
