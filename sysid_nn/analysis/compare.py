@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -11,12 +11,13 @@ import pandas as pd
 
 from sysid_nn.base.arrays import Array, Mask, complete_rows, delayed
 from sysid_nn.base.formatting import Printable, by_name
-from sysid_nn.core.model import Model
+from sysid_nn.core.model import Model, Response
 from sysid_nn.data.experiments import Records, aligned, as_records, unbroken
 from sysid_nn.data.faults import harmful_spikes
 from sysid_nn.data.record import Channels, Data
 from sysid_nn.errors import DataError, SettingError, plain_options, whole_number
-from sysid_nn.metrics import fit_percent, information, rmse
+from sysid_nn.fit.score import Score
+from sysid_nn.metrics import fit_percent, information, rmse, significant
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -154,7 +155,7 @@ def compare(
         baseline=baseline,
         channels=channels,
         time_label=first.time_label,
-        cautions=tuple(_cautions(named, records)),
+        cautions=tuple(_cautions(named, records, runs)),
         method=_method(int(scored.sum()), len(records), horizon, warmup),
     )
 
@@ -169,8 +170,15 @@ def named_models(models: Models) -> dict[str, Model]:
     )
 
 
-def _cautions(models: Mapping[str, Model], records: list[Data]) -> Iterator[str]:
+def _cautions(
+    models: Mapping[str, Model], records: list[Data], runs: Mapping[str, _Run]
+) -> Iterator[str]:
     for name, model in models.items():
+        if runs[name].is_held_at_rest:
+            yield (
+                f"{name} was started at rest: its fitted initial states would only have traced a "
+                "disturbance, and the model explains no more than the outputs' own past does."
+            )
         if guessing := model._guessing_on(records):
             yield f"{name}: {guessing}"
         if (radius := model._radius(records[0].dt)) > 1 + _ROUNDING:
@@ -186,11 +194,15 @@ class _Run(NamedTuple):
     outputs: Array
     covered: Mask
     diverged_at: int | None
+    is_held_at_rest: bool
 
 
 def _run(model: Model, records: list[Data], horizon: int | None, warmup: int | None) -> _Run:
     columns = model.signature.outputs.positions_in(records[0].output_channels, "output")
     responses = [model.respond(record, horizon, warmup) for record in records]
+    is_held = horizon is None and warmup is None and _buys_fit(model, records, responses)
+    if is_held:
+        responses = [model.respond(record, None, 0) for record in records]
     firsts, width = np.cumsum([0, *map(len, records)]), len(records[0].outputs)
     blow_ups = (
         int(first + response.diverged_at)
@@ -199,7 +211,34 @@ def _run(model: Model, records: list[Data], horizon: int | None, warmup: int | N
     )
     outputs = np.full((firsts[-1], width), np.nan)
     outputs[:, columns] = np.concatenate([response.outputs for response in responses])
-    return _Run(outputs, np.isin(np.arange(width), columns), next(blow_ups, None))
+    return _Run(outputs, np.isin(np.arange(width), columns), next(blow_ups, None), is_held)
+
+
+@np.errstate(all="ignore")
+def _buys_fit(model: Model, records: list[Data], responses: list[Response]) -> bool:
+    """Return whether many initial states stand in for a disturbance.
+
+    They then do more than the inputs do, and the outputs' own past would have told as much.
+    """
+    scaled, scale = list(map(model.signature.scaled, records)), model.signature.y_scale
+    spans = [(k, rows) for k, (u, _) in enumerate(scaled) for rows in unbroken(u)]
+    if len(spans) < 2 or not model.inputs:
+        return False
+    fitted = scale.apply(np.concatenate([own.outputs for own in responses]))
+    rested = scale.apply(np.concatenate([model.respond(r, None, 0).outputs for r in records]))
+    if not np.nansum((fitted - rested) ** 2) > np.nansum((rested - np.nanmean(rested, 0)) ** 2):
+        return False
+    targets = [scaled[k][1][rows] for k, rows in spans]
+    outputs = [scale.apply(responses[k].outputs[rows]) for k, rows in spans]
+
+    def surprises(errors: Iterable[Array]) -> Score:
+        # A disturbance is as free at the start as a state is.
+        return Score(np.concatenate([own[2:] for own in Score(*errors).whitened().blocks]))
+
+    gain = surprises(map(np.subtract, outputs, targets)).gain_over(surprises(targets), 1.0)
+    # Against errors that last, a free state gains a few times what it does against white ones.
+    freedom = 3 * len(spans) * model._order(records[0].dt)
+    return bool(np.isfinite(gain)) and not significant(gain, freedom)
 
 
 def _scored_rows(u: Array, warmup: int | None) -> Mask:
@@ -260,7 +299,7 @@ def criteria(data: Records, models: Models) -> pd.DataFrame:
         errors = errors[complete_rows(errors)]
         if not (len(errors) or diverged):
             raise DataError("No sample has all its inputs and outputs. Use another record.")
-        order = len(model._system(records[0].dt).rest)
+        order = model._order(records[0].dt)
         states = sum(min(order, part.stop - part.start) for u in inputs for part in unbroken(u))
         count, size = max(len(errors), 1), model.training.parameters
         log_loss = np.inf if diverged else np.linalg.slogdet(errors.T @ errors / count)[1]

@@ -284,6 +284,10 @@ class Model(Immutable, kw_only=True):
     def _n_states(self) -> int:
         return len(self._system(self.dt).rest)
 
+    def _order(self, dt: float) -> int:
+        """Return how many initial values a run can have."""
+        return len(self._system(dt).rest)
+
     def _inputs_at(self, u: Any) -> Array:
         """Return constant inputs as a user gave them, with `u0` for any that are left open."""
         given = levels_of("u", u, self.signature.inputs)

@@ -62,6 +62,7 @@ class Descent:
     curve: list[tuple[float, float]] = field(default_factory=list)
     stop: str = OUT_OF_ITERATIONS
     damping: float = 1e-3
+    determined: float = 0.0
     _latest: tuple[Array, Point[NormalEquations]] | None = field(default=None, repr=False)
     _best: tuple[int, Array] | None = field(default=None, repr=False)
 
@@ -170,7 +171,7 @@ class Descent:
     def _evidence(self) -> float:
         """Return MacKay's penalty, `noise * determined / |weights|²`.
 
-        `determined` counts the weights that the data fixes better than the prior does.
+        `determined` counts the weights that the data fixes better than the prior does, and is kept.
         """
         point, stiffness = self._at(self.x), self.prior.stiffness
         hessian = point.quadratic().marginal()
@@ -182,7 +183,7 @@ class Descent:
         )
         variances = np.linalg.inv(hessian + np.diag(strength + ridge)).diagonal()
         determined = np.clip(1 - (strength + ridge) * variances, 0, 1)[stiffness > 0].sum()
-        count = self.problem.n_counted
+        count, self.determined = self.problem.n_counted, determined
         noise = 2 * point.cost / max(count - determined - np.sum(stiffness == 0), 0.05 * count)
         if self.serial:
             noise *= correlation_time(self.problem.errors(self.x))

@@ -7,14 +7,14 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from sysid_nn.base.arrays import Array, bridged, stretches
+from sysid_nn.base.arrays import Array, Mask, bridged, stretches
 from sysid_nn.core.disturbance import Disturbance, Whitener
 from sysid_nn.core.structure import Run, Trace
 from sysid_nn.core.training import Training
 from sysid_nn.data.experiments import Segment, Signature, liveliest, of_output
 from sysid_nn.data.lagged import moments, unexplained_by
 from sysid_nn.fit.error import Fit, Form, OutputError
-from sysid_nn.fit.score import STRETCHES, Score, held_out
+from sysid_nn.fit.score import STRETCHES, Score
 from sysid_nn.fit.starts import Solve, spans, within
 from sysid_nn.metrics import significant
 from sysid_nn.optimize.minimize import NormalEquations, Point, penalised
@@ -189,6 +189,12 @@ def is_lasting(errors: Score) -> bool:
     return not (errors.size < 1e-6 or errors.lasting < _WHITE)
 
 
+def seldom_moved(inputs: Sequence[Array]) -> Mask:
+    """Return which inputs make so few moves, as in a step test, that misfit cannot repeat."""
+    squares = np.concatenate([np.diff(u, axis=0) ** 2 for u in inputs])
+    return squares.sum(axis=0) ** 2 < _FEWEST_MOVES * np.sum(squares**2, axis=0)
+
+
 def follows_the_input(problem: OutputError[Any], x: Array) -> bool:
     """Return whether a fit under a disturbance has innovations that are `is_told_by_inputs`."""
     runs = zip(problem.runs, problem.run_errors(x), problem.traces(x), strict=True)
@@ -199,10 +205,9 @@ def is_told_by_inputs(runs: Sequence[tuple[Array, Array, Array]]) -> bool:
     """Return whether past inputs and modelled outputs tell each run's innovations, or their size.
 
     They do for misfit, which repeats when the input does. They cannot for a disturbance, not even
-    in a closed loop. An input that hardly repeats, as in a step test, cannot rule misfit out.
+    in a closed loop. An input that is `seldom_moved` cannot rule misfit out.
     """
-    squares = np.concatenate([np.diff(u, axis=0) ** 2 for u, _, _ in runs])
-    if (squares.sum(axis=0) ** 2 < _FEWEST_MOVES * np.sum(squares**2, axis=0)).any():
+    if seldom_moved([u for u, _, _ in runs]).any():
         return True
     values, sizes = [], []
     for u, modelled, surprises in runs:
@@ -236,15 +241,13 @@ def held_out_score(fold: int, problem: OutputError[Any], x: Array) -> Score:
 
     A slow pole that traces a drift through the targets around a stretch then gains nothing.
     """
-    masks = held_out([run.y for run in problem.runs], fold, STRETCHES)
+    masks = problem.hidden(fold, STRETCHES)
     parts = [np.nan * problem.runs[0].y[:1]]
     for errors, run, mask in zip(problem.run_errors(x), problem.runs, masks, strict=True):
         errors = np.where(
             np.isnan(run.y), np.nan, np.nan_to_num(errors, nan=1e50).clip(-1e50, 1e50)
         )
-        # Nothing before a run's first stretch tells its state.
-        known = (rows for rows in stretches(mask[:, 0]) if rows.start > 4 * len(run.state))
-        parts += [errors[rows] - _mean(errors[rows]) for rows in known]
+        parts += [errors[rows] - _mean(errors[rows]) for rows in stretches(mask[:, 0])]
     return Score(np.concatenate(parts))
 
 
@@ -256,9 +259,11 @@ def allowing(
     solve: Solve,
 ) -> Fit[Form]:
     """Return a `plain` fit to these segments, or one that allows for a disturbance if it should."""
-    if not disturbance or (
-        disturbance == "auto" and not is_coloured(plain.problem, plain.solution.x)
-    ):
+    is_needless = disturbance == "auto" and (
+        seldom_moved([u for u, _ in segments]).all()
+        or not is_coloured(plain.problem, plain.solution.x)
+    )
+    if not disturbance or is_needless:
         return plain
     structure, part = plain.structure, liveliest(segments)
     near = plain if part is segments else solve(OutputError.on(structure, part), [plain.parameters])

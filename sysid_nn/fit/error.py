@@ -81,12 +81,18 @@ class OutputError(Generic[Form]):
         """Return the same kind of problem on other runs, and perhaps of another structure."""
         return OutputError(structure or self.dynamics, runs)
 
+    def hidden(self, fold: int, stretches: int | None, folds: int = FOLDS) -> list[Mask]:
+        """Return the rows that are `held_out`, but for each run's first, which tell its state."""
+        masks = held_out([run.y for run in self.runs], fold, stretches, folds)
+        for run, mask in zip(self.runs, masks, strict=True):
+            mask[: min(4 * len(run.state), len(mask) // 4)] = False
+        return masks
+
     def split(
         self, fold: int, stretches: int | None, folds: int = FOLDS
     ) -> tuple["OutputError[Form]", "OutputError[Form]"]:
-        """Return problems, in the same unknowns, for the kept targets and for those `held_out`."""
-        masks = held_out([run.y for run in self.runs], fold, stretches, folds)
-        pairs = list(zip(self.runs, masks, strict=True))
+        """Return problems, in the same unknowns, for the kept targets and for those `hidden`."""
+        pairs = list(zip(self.runs, self.hidden(fold, stretches, folds), strict=True))
         kept = [run._replace(y=np.where(mask, np.nan, run.y)) for run, mask in pairs]
         aside = [run._replace(y=np.where(mask, run.y, np.nan)) for run, mask in pairs]
         return self.with_runs(kept), self.with_runs(aside)

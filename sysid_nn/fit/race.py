@@ -6,6 +6,7 @@ than one segment. The segments then grow until they are the whole record again.
 """
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from sysid_nn.base.arrays import Array
 from sysid_nn.core.disturbance import Disturbance
+from sysid_nn.core.graph import Graph
 from sysid_nn.core.structure import Run
 from sysid_nn.fit.descent import Descent, Prior
 from sysid_nn.fit.disturbed import Disturbed
@@ -80,19 +82,33 @@ class Rival(NamedTuple):
         errors = [test for _, test in self.descent.curve]
         return (errors[-1] if self.descent.patience is None else min(errors)) ** 2
 
+    @property
+    def trained(self) -> float:
+        """That on the targets that it is trained on."""
+        return self.descent.curve[-1][0] ** 2
+
+    @property
+    def graph(self) -> Graph:
+        """The graph that it has reached."""
+        return self.part.graph.with_parameters(self.descent.parameters)
+
 
 class Race:
     """Draws a task's starts and trains them.
 
-    `noise` is the error variance before any net, times its correlation time.
+    `noise` is the error variance before any net, times its correlation time. Training allows for
+    the disturbance that the race is `under`, if any.
     """
+
+    under: Disturbance | None = None
 
     def __init__(self, task: Task, settings: Settings, on_step: Callable[[], object]) -> None:
         self._on_step = on_step
         self.task, self.settings, self.serial = task, settings, task.focus != "static"
         self._rng = np.random.default_rng(settings.seed)
         self.draws, self.first_iterations = self.draw(), min(_SETTLE, settings.max_iterations // 2)
-        first = task.linear or self.draws[0][0].trainee
+        self.first = self.draws[0][0].trainee
+        first = task.linear or self.first
         errors = first.problem.errors(first.x)
         self.noise = np.nanmean(errors**2) * (correlation_time(errors) if self.serial else 1.0)
         self.first_penalty = float(np.clip(np.nan_to_num(self.noise, nan=1), 1e-12, _FIRST_PENALTY))
@@ -101,27 +117,35 @@ class Race:
         """Return a new draw of rivals for each of the starts that were asked for."""
         return [self.task.begin(self._rng) for _ in range(self.settings.starts)]
 
-    def enter(
-        self,
-        candidate: Contender,
-        part: Trainee,
-        fold: int | None,
-        under: Disturbance | None = None,
-    ) -> Rival:
-        """Return a rival that is ready to train, on all targets or without one `fold` of them.
+    def again(self, plain: Rival, under: Disturbance) -> "Race":
+        """Return this race under a disturbance, which the `plain` leader joins from where it is."""
+        race = copy(self)
+        race.under = under
+        starts = [each for draw in self.draws for each in draw if not each.shooting]
+        rivals = [race.enter(each, early_part(each.trainee), 0) for each in starts]
+        reached = plain.part.at(plain.descent.x)
+        rivals.append(race.enter(plain.candidate._replace(shooting=False), reached, 0))
+        race.first_leaders = [leader := race.leader(rivals, self.first_iterations, 3e-4)]
+        # What a better net leaves is the better account of the disturbance.
+        assert isinstance(leader.descent.problem, Disturbed)
+        race.under = leader.descent.problem.disturbance
+        return race
 
-        It allows for the disturbance that it is `under`, if any.
-        """
+    def problem_of(self, trainee: Trainee) -> OutputError[Any]:
+        """Return the problem that this race poses a trainee."""
+        return Disturbed(*trainee, self.under) if self.under else trainee.problem
+
+    def enter(self, candidate: Contender, part: Trainee, fold: int | None) -> Rival:
+        """Return a rival that is ready to train, on all targets or without one `fold` of them."""
         settings = self.settings
-        problem, held = part.problem, None
+        problem, held = self.problem_of(part), None
         if fold is not None:
             problem, held = problem.split(fold, STRETCHES if self.serial else None)
         start = Trainee(part.graph, problem.runs)
         if candidate.shooting:
             start = shoot(start, candidate.prior, self.first_penalty, settings.max_iterations)
         first_penalty = self.first_penalty
-        if under:
-            problem = Disturbed(part.graph, problem.runs, under)
+        if isinstance(problem, Disturbed):
             first_penalty = min(problem.size**2, first_penalty)
         penalty = 0.0 if settings.early_stopping and settings.holds_out else settings.penalty
         descent = Descent(

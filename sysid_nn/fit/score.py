@@ -62,6 +62,16 @@ class Score:
         """How many consecutive errors count as one."""
         return correlation_time(self.errors)
 
+    @np.errstate(all="ignore")
+    def is_level_with(self, best: "Score") -> bool:
+        """Return whether the squared errors exceed a `best` one's by one standard error at most."""
+        excess = self.errors**2 - best.errors**2
+        count = max(np.sum(~np.isnan(excess)), 1)
+        error = np.nanstd(excess) / np.nanmean(best.errors**2) * np.sqrt(best.lasting / count)
+        return bool(
+            self.size**2 <= best.size**2 * (1 + min(error, np.sqrt(2 * best.lasting / count)))
+        )
+
     def increments(self, carried: float = 1.0) -> "Score":
         """Return the score of `e(t) - carried e(t-1)`, to which a drift adds little."""
         return Score(*(block[1:] - carried * block[:-1] for block in self.blocks))

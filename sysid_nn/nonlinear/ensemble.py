@@ -97,6 +97,9 @@ class Ensemble(Model, kw_only=True, stored_type="ensemble"):
     def _n_states(self) -> int:
         return sum(member._n_states for member in self.members)
 
+    def _order(self, dt: float) -> int:
+        return max(member._order(dt) for member in self.members)
+
     def _resting_at(self, u: Array) -> "Ensemble":
         return replace(self, rest_at=u)
 

@@ -16,8 +16,8 @@ from sysid_nn.core.model import Model
 from sysid_nn.core.structure import Run, System
 from sysid_nn.data.experiments import Records, Segment, Signature, as_records, unbroken
 from sysid_nn.errors import SettingError
-from sysid_nn.fit.penalty import train
 from sysid_nn.fit.task import Contender, Settings, Task, Trainee, prior_of, with_net
+from sysid_nn.fit.train import train
 from sysid_nn.linear.realization import Realization
 from sysid_nn.linear.statespace import StateSpaceModel
 from sysid_nn.nets.net import Net, Start

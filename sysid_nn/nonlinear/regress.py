@@ -17,7 +17,6 @@ from sysid_nn.core.training import Training
 from sysid_nn.data.experiments import Scale, Signature
 from sysid_nn.data.record import Channels, own_names
 from sysid_nn.errors import MOST_UNKNOWNS, DataError, within_limit
-from sysid_nn.fit.penalty import Trained, train
 from sysid_nn.fit.task import (
     Contender,
     Penalty,
@@ -28,6 +27,7 @@ from sysid_nn.fit.task import (
     prior_of,
     with_net,
 )
+from sysid_nn.fit.train import Trained, train
 from sysid_nn.nets.layered import SigmoidNet
 from sysid_nn.nets.net import Net, SelfFitting, Start
 from sysid_nn.optimize.minimize import Method
