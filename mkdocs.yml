@@ -29,6 +29,7 @@ nav:
   - nonlinear.md
   - nets.md
   - gaussian-processes.md
+  - disturbances.md
   - conventions.md
   - matlab.md
   - model-file.md

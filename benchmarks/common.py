@@ -15,11 +15,12 @@ import pandas as pd
 import sysid_nn as sn
 
 # Where a record does not have one input and a warm-up of 20.
-INPUTS = {"cd_player_arm": 2, "winding": 5, "glass_furnace": 3}
+INPUTS = {"cd_player_arm": 2, "winding": 5, "glass_furnace": 3, "evaporator": 3, "building": 2}
 WARMUPS = {
     "mr_damper": 4,
     "cascaded_tanks": 50,
     "silverbox": 50,
+    "unbalanced_disk": 50,
     "wiener_hammerstein": 50,
     "ced_low": 10,
     "ced_high": 10,

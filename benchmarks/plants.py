@@ -1,151 +1,161 @@
-"""Random plants of the kinds that users bring, each with an estimation and a validation record."""
+"""Random plants of the kinds that users bring, as differential equations in time steps of one."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from scipy.signal import lfilter
 
-import sysid_nn as sn
+
+def steps(hold, low=-1.0, high=1.0):
+    def draw(rng, n):
+        return np.repeat(rng.uniform(low, high, n), rng.integers(hold // 2 + 1, 2 * hold, n))[:n]
+
+    return draw
 
 
-def steps(rng, n, hold, low=-1.0, high=1.0):
-    holds = rng.integers(hold // 2 + 1, 2 * hold, n)
-    return np.repeat(rng.uniform(low, high, n), holds)[:n]
+def smooth(pole, size=1.0):
+    return lambda rng, n: lfilter([size * np.sqrt(1 - pole**2)], [1, -pole], rng.normal(size=n))
 
 
-def smooth(rng, n, pole):
-    return lfilter([np.sqrt(1 - pole**2)], [1, -pole], rng.normal(size=n))
+class Plant(NamedTuple):
+    """`slope(x, u)` and `output(x)`; `excite(rng, n)` draws an input that suits it."""
+
+    slope: Callable
+    order: int
+    excite: Callable
+    output: Callable = lambda x: x[0]
+    delay: int = 0
+
+    def stepper(self, level, rate=1):
+        """Return `step(u)`, which holds u for one of `rate` samples and gives the next output.
+
+        The plant has settled at the input `level`.
+        """
+        x, h, queue = np.zeros(self.order), 0.25 / rate, deque([level] * self.delay * rate)
+
+        def step(u):
+            nonlocal x
+            queue.append(u)
+            u = queue.popleft()
+            for _ in range(4):
+                x = x + h * np.array(self.slope(x + h / 2 * np.array(self.slope(x, u)), u))
+            return self.output(x)
+
+        for _ in range(150 * rate):
+            step(level)
+        return step
+
+    def response(self, u, level, rate=1):
+        step = self.stepper(level, rate)
+        return np.array([step(now) for now in [level, *u[:-1]]])
 
 
-def second_order(rng, u, radius=(0.6, 0.9), angle=(0.1, 0.6), delay=1):
-    pole = rng.uniform(*radius) * np.exp(1j * rng.uniform(*angle))
-    y = lfilter([0] * delay + [1, rng.uniform(0, 1)], np.poly([pole, pole.conjugate()]).real, u)
-    return y / y.std()
+def mode(rng, damping=(0.3, 0.9), frequency=(0.2, 0.6)):
+    """Return the slope of a second-order plant with a gain of one."""
+    zeta, omega = rng.uniform(*damping), rng.uniform(*frequency)
+    return lambda x, u: (omega * x[1], omega * (u - x[0] - 2 * zeta * x[1]))
 
 
-def integrated(slope, state, u, dt, substeps=5):
-    """Return the states, by midpoint steps, with the input held between samples."""
-    x, states, h = np.array(state, dtype=float), [], dt / substeps
-    for level in u:
-        states.append(x)
-        for _ in range(substeps):
-            x = x + h * np.array(slope(x + h / 2 * np.array(slope(x, level)), level))
-    return np.array(states)
+def linear(rng):
+    return Plant(mode(rng), 2, steps(8))
 
 
-def linear(rng, n):
-    u = smooth(rng, n, 0.5)
-    return u, second_order(rng, u), 0.1
+def resonant(rng):
+    low, high = mode(rng, (0.04, 0.15), (0.1, 0.3)), mode(rng, (0.04, 0.15), (0.4, 0.8))
+    return Plant(lambda x, u: (*low(x, u), *high(x[2:], u)), 4, smooth(0.3), lambda x: x[0] + x[2])
 
 
-def resonant(rng, n):
-    u = rng.normal(size=n)
-    return u, sum(second_order(rng, u, (0.93, 0.99), (0.05, 0.8)) for _ in range(2)), 0.2
+def delayed(rng):
+    lag = mode(rng)
+    return Plant(lambda x, u: lag(x, u + 0.4 * u**2), 2, steps(12), delay=rng.integers(8, 25))
 
 
-def drifting(rng, n):
-    """A linear plant under a slow disturbance, which no model of the input can explain."""
-    u = steps(rng, n, 10)
-    return u, second_order(rng, u) + 0.25 * smooth(rng, n, 0.995), 0.03
+def saturating(rng):
+    top = rng.uniform(0.5, 1.0)
+    return Plant(mode(rng), 2, smooth(0.7), lambda x: min(max(x[0], -0.4), top))
 
 
-def delayed(rng, n):
-    u = steps(rng, n, 12)
-    return u, second_order(rng, u + 0.5 * u**2, delay=rng.integers(8, 25)), 0.05
+def valve(rng):
+    """A dead zone, before a linear plant."""
+    lag, edge = mode(rng), rng.uniform(0.1, 0.4)
+    return Plant(lambda x, u: lag(x, u - min(max(u, -0.3), edge)), 2, steps(6))
 
 
-def saturating(rng, n):
-    u = smooth(rng, n, 0.7)
-    return u, np.clip(second_order(rng, u), -0.6, rng.uniform(0.8, 1.5)), 0.05
-
-
-def dead_zone(rng, n):
-    u = steps(rng, n, 6)
-    return u, second_order(rng, u - np.clip(u, -0.3, rng.uniform(0.1, 0.4))), 0.05
-
-
-def stiffening(rng, n):
+def stiffening(rng):
     """Duffing's spring."""
-    u, cubic = smooth(rng, n, 0.6), rng.uniform(0.1, 0.4)
+    cubic = rng.uniform(0.1, 0.4)
 
     def slope(x, force):
-        return x[1], 0.7 * force - 0.3 * x[1] - x[0] - cubic * x[0] ** 3
+        return 0.4 * x[1], 0.4 * (0.7 * force - 0.3 * x[1] - x[0] - cubic * x[0] ** 3)
 
-    return u, integrated(slope, [0, 0], u, 0.4)[:, 0], 0.03
+    return Plant(slope, 2, smooth(0.6))
 
 
-def hysteretic(rng, n):
+def hysteretic(rng):
     """A mass on a Bouc-Wen spring."""
-    u, beta = 2 * smooth(rng, n, 0.9), rng.uniform(0.5, 1)
+    beta = rng.uniform(0.5, 1)
 
     def slope(x, force):
         _, v, z = x
-        return v, force - 0.8 * v - x[0] - z, 2 * v - beta * abs(v) * z - 0.3 * v * abs(z)
+        loop = 2 * v - beta * abs(v) * z - 0.3 * v * abs(z)
+        return 0.3 * v, 0.3 * (force - 0.8 * v - x[0] - z), 0.3 * loop
 
-    return u, integrated(slope, [0, 0, 0], u, 0.3)[:, 0], 0.02
+    return Plant(slope, 3, smooth(0.9, 2))
 
 
-def tanks(rng, n):
+def tanks(rng):
     """Two draining tanks, the lower of which overflows."""
-    u, drain = steps(rng, n, 30, 0.2, 1.3), rng.uniform(0.8, 1.2)
+    drain = rng.uniform(0.8, 1.2)
 
     def slope(x, pump):
-        upper, lower = np.sqrt(np.maximum(x, 0))
-        return pump - upper, upper - drain * lower - 5 * max(x[1] - 1, 0)
+        lower, upper = np.sqrt(np.maximum(x, 0))
+        return 0.15 * (upper - drain * lower - 5 * max(x[0] - 1, 0)), 0.15 * (pump - upper)
 
-    return u, integrated(slope, [0.5, 0.5], u, 0.15, 2)[:, 1], 0.03
+    return Plant(slope, 2, steps(30, 0.2, 1.3))
 
 
-def reactor(rng, n):
+def reactor(rng):
     """Van de Vusse's reactor, whose gain changes sign."""
-    u, rate = steps(rng, n, 15, 0.2, 3.0), rng.uniform(0.7, 1.0)
+    rate = rng.uniform(0.7, 1.0)
 
     def slope(x, flow):
-        return flow * (10 - x[0]) - rate * x[0] - x[0] ** 2 / 6, rate * x[0] - (1.67 + flow) * x[1]
+        made, lost = rate * x[1], x[1] ** 2 / 6
+        return 0.1 * (made - (1.67 + flow) * x[0]), 0.1 * (flow * (10 - x[1]) - made - lost)
 
-    return u, integrated(slope, [3, 1], u, 0.1, 2)[:, 1], 0.03
+    return Plant(slope, 2, steps(15, 0.2, 3.0))
 
 
-def sticking(rng, n):
+def friction(rng):
     """A motor's speed under dry friction."""
-    u, dry = smooth(rng, n, 0.95), rng.uniform(0.3, 0.6)
+    dry = rng.uniform(0.3, 0.6)
 
     def slope(x, volts):
-        return 3 * (volts - x[0]), x[0] - 0.4 * x[1] - dry * np.tanh(10 * x[1])
+        return 0.2 * (x[1] - 0.4 * x[0] - dry * np.tanh(5 * x[0])), 0.6 * (volts - x[1])
 
-    return u, integrated(slope, [0, 0], u, 0.2)[:, 1], 0.03
-
-
-def multivariable(rng, n):
-    u = np.column_stack([steps(rng, n, 8), smooth(rng, n, 0.8), steps(rng, n, 20)])
-    mixed = np.column_stack([u[:, 0] * (1 + 0.6 * u[:, 2]), np.tanh(u[:, 1]), u[:, 2]])
-    y = [sum(second_order(rng, each, delay=rng.integers(1, 4)) for each in mixed.T) for _ in "ab"]
-    return u, np.column_stack(y), 0.05
+    return Plant(slope, 2, smooth(0.9))
 
 
-def controlled(rng, n):
-    """A linear plant under PI control and coloured noise, to estimate on; then in open loop."""
-    a = np.poly([rng.uniform(0.7, 0.92), rng.uniform(0, 0.5)])
-    gain, noise = rng.uniform(1, 3), 0.1 * smooth(rng, n, rng.choice([0.0, 0.6, 0.9]))
-    b, law = np.array([0, a.sum(), 0]), np.array([1.1 * gain, -gain])
-    loop = np.convolve(a, [1, -1]) + np.convolve(b, law)
-    u = lfilter(np.convolve(law, a), loop, steps(rng, n, 25) - noise)
-    u[n // 2 :] = 1.7 * u.std() * steps(rng, n - n // 2, 10)
-    return u, lfilter(b, a, u), noise
+def multivariable(rng):
+    """Three inputs, of which two multiply, and two outputs."""
+    lags = [mode(rng) for _ in range(3)]
+    mix = rng.uniform(0.3, 1, (2, 3)) * [[1, 1, 1], [1, -1, 1]]
+
+    def slope(x, u):
+        drives = u[0] * (1 + 0.6 * u[2]), np.tanh(u[1]), u[2]
+        return np.ravel([lag(x[2 * k :], drives[k]) for k, lag in enumerate(lags)])
+
+    def excite(rng, n):
+        return np.column_stack([draw(rng, n) for draw in (steps(8), smooth(0.8), steps(20))])
+
+    return Plant(slope, 6, excite, lambda x: mix @ x[::2])
 
 
 PLANTS = {
     plant.__name__: plant
     for plant in (
-        *(linear, resonant, drifting, delayed, saturating, dead_zone),
-        *(stiffening, hysteretic, tanks, reactor, sticking, multivariable, controlled),
+        *(linear, valve, friction, resonant, delayed, saturating),
+        *(stiffening, hysteretic, tanks, reactor, multivariable),
     )
 }
-
-
-def simulated(name, seed, n=1000):
-    """Return n samples to estimate on, n to validate on, and the plant's own fit to the latter."""
-    rng = np.random.default_rng([seed, list(PLANTS).index(name)])
-    u, clean, noise = PLANTS[name](rng, 2 * n)
-    if np.isscalar(noise):
-        noise = noise * clean.std(axis=0) * rng.normal(size=clean.shape)
-    y = clean + noise
-    return *sn.Data(u=u, y=y).split(n), sn.fit_percent(y[n:], clean[n:]).mean()

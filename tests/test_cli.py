@@ -2,7 +2,10 @@ import json
 import re
 import subprocess
 import sys
+from io import StringIO
 
+import numpy as np
+import pandas as pd
 import plants
 import pytest
 
@@ -84,3 +87,21 @@ def test_simulate_keeps_time_stamps_and_takes_its_files_in_either_order(order, t
     assert main(["simulate", *files, "-u", "valve"]) == 0
     rows = capsys.readouterr().out.splitlines()[1:]
     assert rows == [f"{stamp},{y}" for stamp, y in zip(stamps, [0, 2, 2, 2], strict=True)]
+
+
+def test_forecast_goes_on_from_the_last_measurement(tmp_path, capsys):
+    data = plants.second_order(0)
+    model, table = sn.oe(data, 2, 2), data.to_pandas()
+    table.iloc[390:, 1] = np.nan
+    table.to_csv(log := str(tmp_path / "log.csv"))
+    sn.save(model, saved := str(tmp_path / "model.json"))
+    assert main(["forecast", log, saved]) == 0
+    written = pd.read_csv(StringIO(capsys.readouterr().out))
+    expected = model.forecast(*data.split(390))
+    assert list(written)[1:] == ["y1", "y1 low", "y1 high"]
+    columns = expected.time[:, None], expected.mean, expected.low, expected.high
+    assert written.to_numpy() == pytest.approx(np.hstack(columns))
+    assert main(["forecast", log, saved, "--steps", "50", "--plot", str(tmp_path / "f.png")]) == 0
+    assert (tmp_path / "f.png").read_bytes().startswith(b"\x89PNG")
+    assert main(["forecast", log, saved, "--steps", "400"]) == 2
+    assert "nothing to forecast" in capsys.readouterr().err

@@ -115,8 +115,9 @@ class Filter:
         self._u_scale, self._y_scale = model.signature.u_scale, model.signature.y_scale
         u, y, plant = self._u_scale.apply(u), self._y_scale.apply(y), model._plant(dt)
         disturbance, system = model._disturbance_at(dt), model._system(dt)
-        # A new log may have another zero, even if the estimation data showed none.
-        disturbance = replace(disturbance, zero=np.fmax(disturbance.zero, disturbance.white))
+        if model.focus == "simulation":
+            # A new log may have another zero, which a free run would never catch up with.
+            disturbance = replace(disturbance, zero=np.fmax(disturbance.zero, disturbance.white))
         if len(y):
             recent = u[-_TELLING:], y[-_TELLING:]
             if model.focus == "prediction":

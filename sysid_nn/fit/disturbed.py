@@ -242,13 +242,15 @@ def held_out_score(fold: int, problem: OutputError[Any], x: Array) -> Score:
     A slow pole that traces a drift through the targets around a stretch then gains nothing.
     """
     masks = problem.hidden(fold, STRETCHES)
-    parts = [np.nan * problem.runs[0].y[:1]]
+    parts: list[Array] = []
     for errors, run, mask in zip(problem.run_errors(x), problem.runs, masks, strict=True):
         errors = np.where(
             np.isnan(run.y), np.nan, np.nan_to_num(errors, nan=1e50).clip(-1e50, 1e50)
         )
         parts += [errors[rows] - _mean(errors[rows]) for rows in stretches(mask[:, 0])]
-    return Score(np.concatenate(parts))
+    # A stretch that a gap or the end of a run has cut short counts no more than its samples do.
+    pooled = np.concatenate([np.nan * problem.runs[0].y[:1], *parts])
+    return Score(*np.array_split(pooled, STRETCHES))
 
 
 def allowing(

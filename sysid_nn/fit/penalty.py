@@ -96,8 +96,11 @@ class Judge:
         """Yield a net, and then ever tighter ones until they are near the line."""
         for _ in range(_MOST_STEPS):
             yield step
+            # One that had no iterations left would be as good as the last, whatever its penalty.
+            if (limit := 3 * self._budget // 4) <= step.descent.iterations:
+                return
             descent = step.descent.branch(penalty=_FACTOR * step.descent.penalty, follows="nothing")
-            descent.advance(min(descent.iterations + _ITERATIONS, 3 * self._budget // 4), 3e-4)
+            descent.advance(min(descent.iterations + _ITERATIONS, limit), 3e-4)
             if _is_near(step := step._replace(descent=descent), line):
                 return
 

@@ -120,7 +120,11 @@ def _allowing_for_a_disturbance(race: Race) -> Race:
     in_loop = controlled_inputs([Segment(run.u, run.y) for run in plain.part.runs]).any()
     if not (is_forced or in_loop or is_coloured(problem, x)):
         return race
-    disturbed = race.again(plain, Disturbed.at(plain.descent.problem, x).disturbance)
+    under = Disturbed.at(plain.descent.problem, x).disturbance
+    if len(problem.runs) > 1:
+        # The plain net may carry each run's zero in a slow state, so that its errors show none.
+        under = replace(under, zero=np.maximum(under.zero, 1.0))
+    disturbed = race.again(plain, under)
     (other,) = disturbed.first_leaders
     if is_forced or in_loop:
         return disturbed
