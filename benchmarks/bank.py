@@ -177,11 +177,12 @@ WAYS = {
 
 
 class Case(NamedTuple):
-    """A `log` to fit, `another` that was logged in the same way, and the `truth` in open loop."""
+    """A `log` to fit, `another` that was logged in the same way, and the open-loop `truth`."""
 
     log: sn.Data | list[sn.Data]
     another: sn.Data | list[sn.Data]
     truth: sn.Data
+    delay: int
 
     def recovered(self, model):
         """Return the percent fit of a run from rest, once that start has been forgotten."""
@@ -205,4 +206,4 @@ def case(plant, way, seed):
         seen = logs[0].u
         u = seen.mean() + (u - u.mean()) * min(seen.std() / u.std(), 1)
         u = u.clip(seen.min(), seen.max())
-    return Case(*logs, rig.true(u))
+    return Case(*logs, rig.true(u), rig.plant.delay)

@@ -1,64 +1,89 @@
-"""`identify` with no settings, on every measured record and on simulated plants."""
+"""`identify` with no settings, on every measured record and on the bank of logged plants."""
 
 import time
+import warnings
 
+import bank
 import numpy as np
+import pandas as pd
 from common import parser, record, show
+from joblib import Parallel, delayed
 from nets import jax_fit
-from plants import PLANTS, simulated
 
 import sysid_nn as sn
 
 
 def measured(folder, name, effort, seeds):
-    """Return a record's medians over seeds; the winner is that of the first seed."""
+    """Return a record's medians over seeds; the winner and the status are the first seed's."""
     data, runs = record(folder, name), []
     warmup = 20 if name == "mr_damper" else data.warmup
-    for seed in range(seeds):
+    for seed in seeds:
         start = time.perf_counter()
         study = sn.identify(data.est, data.val, effort, seed=seed)
         seconds = time.perf_counter() - start
-        result = sn.compare(data.val, study.best, study.horizon, warmup)
-        runs.append((study, result.fit.to_numpy().mean(), result.rmse.to_numpy().mean(), seconds))
-    studies, fits, errors, times = zip(*runs, strict=True)
+        best, single = (sn.compare(data.val, m, study.horizon, warmup) for m in (study.best, study.single))
+        runs.append((study, *(t.to_numpy().mean() for t in (best.fit, best.rmse, single.fit)), seconds))
+    studies, fits, errors, singles, times = zip(*runs, strict=True)
     return {
         "record": name,
         "winner": studies[0].best.name,
+        "status": studies[0].status,
         "horizon": studies[0].horizon or "free run",
         "fit": np.median(fits),
         "lowest": min(fits),
+        "single": np.median(singles),
         "RMSE": np.median(errors),
         "seconds": np.median(times),
     }
 
 
-def made_up(name, effort, seeds):
-    """Return the mean fits to fresh plants of one kind, beside that of the plants themselves."""
-    fits, n_linear = [], 0
-    for seed in range(100, 100 + seeds):
-        est, val, ceiling = simulated(name, seed)
-        study = sn.identify(est, val, effort)
-        scores = study.comparison.fit.mean(axis=1)
-        fits.append((scores[study.best.name], scores[study.linear.name], ceiling))
-        n_linear += study.best is study.linear
-    means = dict(zip(("winner", "best linear", "true plant"), np.mean(fits, axis=0), strict=True))
-    return {"plant": name, **means, "linear winners": f"{n_linear} of {seeds}"}
+def logged(plant, way, seed, effort):
+    """Return how a search does on one case of the bank."""
+    warnings.simplefilter("ignore", sn.ExtrapolationWarning)
+    case, start = bank.case(plant, way, seed), time.perf_counter()
+    study = sn.identify(case.log, effort=effort, workers=1)
+    seconds = time.perf_counter() - start
+    again = sn.compare(case.another, study.best, study.horizon, min(study.warmup, 50) + case.delay)
+    return {
+        **{"plant": plant, "way": way, "seed": seed, "winner": study.best.name},
+        **{"status": study.status, "recovered": case.recovered(study.best), "seconds": seconds},
+        "quoted": study.comparison.fit.loc[study.best.name].mean(),
+        "on a new log": again.fit.to_numpy().mean(),
+        "doubts": " ".join(study.doubts),
+    }
+
+
+def summary(runs, by):
+    for name, own in pd.DataFrame(runs).groupby(by, sort=False):
+        good = own[own["status"] == "good"]
+        yield {
+            by: name,
+            "runs": len(own),
+            "median": own["recovered"].median(),
+            "90% or more": (own["recovered"] >= 90).sum(),
+            "good": len(good),
+            "worst good": good["recovered"].min(),
+            "quoted within 10": ((own["quoted"] - own["on a new log"]).abs() <= 10).sum(),
+            "seconds": own["seconds"].median(),
+        }
 
 
 if __name__ == "__main__":
     options = parser(__doc__)
-    options.add_argument("--only", nargs="+", help="records' folders and plants (default: all)")
+    options.add_argument("--only", nargs="+", required=True, help="records' folders, and plants")
+    options.add_argument("--ways", nargs="+", choices=bank.WAYS, default=list(bank.WAYS))
     options.add_argument("--effort", default="normal")
-    options.add_argument("--seeds", type=int, default=3)
+    options.add_argument("--seeds", nargs="+", type=int, default=[100, 101, 102])
+    options.add_argument("--each", action="store_true", help="show every run on the bank")
     given = options.parse_args()
-    names = given.only or [*sorted(p.name for p in given.records.iterdir() if p.is_dir()), *PLANTS]
-    # Start the workers, and fill Numba's cache.
-    sn.identify(sn.datasets.mr_damper()[:300])
-    settings = given.effort, given.seeds
-    if rows := [measured(given.records, name, *settings) for name in names if name not in PLANTS]:
-        show(rows)
+    if names := [name for name in given.only if name not in bank.PLANTS]:
+        sn.identify(sn.datasets.mr_damper()[:300])  # Start the workers, and fill Numba's cache.
+        show([measured(given.records, name, given.effort, given.seeds) for name in names])
     if given.peers:
         peer = jax_fit(record(given.records, "mr_damper"), given.peers)
         show([{"one fit to the damper": "jax-sysid", **peer}])
-    if rows := [made_up(name, *settings) for name in names if name in PLANTS]:
-        show(rows)
+    cases = [(p, w) for p in given.only if p in bank.PLANTS for w in given.ways if bank.exists(p, w)]
+    if calls := [delayed(logged)(*own, seed, given.effort) for own in cases for seed in given.seeds]:
+        runs = Parallel(-1)(calls)
+        for rows in [runs] * given.each + [list(summary(runs, by)) for by in ("plant", "way")]:
+            show(rows)

@@ -129,3 +129,8 @@ def held(table: Array) -> Array:
     """Return the columns with each gap filled by the value before it, or by zero."""
     rows = np.where(np.isnan(table), 0, np.arange(len(table))[:, None])
     return np.nan_to_num(np.take_along_axis(table, np.maximum.accumulate(rows), axis=0))
+
+
+def mean_of_known(table: Array) -> Array:
+    """Return each column's mean without its missing values; zero if it has no others."""
+    return np.nansum(table, axis=0) / np.maximum(np.sum(~np.isnan(table), axis=0), 1)

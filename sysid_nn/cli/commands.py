@@ -42,7 +42,7 @@ def identify(arguments: Namespace) -> int:
 
 def fit(arguments: Namespace) -> int:
     """Fit an OE model, a sigmoid net and a GP impulse response, and compare them on unseen data."""
-    from sysid_nn.select.identify import input_delays
+    from sysid_nn.select.survey import input_delays
 
     paths = [arguments.save / name for name in FITTED] if arguments.save else []
     _check_writable(arguments, *paths)

@@ -12,6 +12,8 @@ _NINE_IN_TEN = 1.645
 # Of an output's variance.
 _HARMFUL = 0.005
 _SOON = 30
+# In usual sizes: what is wrong whatever its neighbours do.
+_WILD = 12.0
 # Of a column's variance: above the rounding of a file that was written with six digits.
 _UNEXPLAINED = 1e-10
 
@@ -42,6 +44,13 @@ def spikes(signal: Array) -> Mask:
     # A quantised signal flickers by its smallest change.
     usual = max(usual_size(changes), moves.min() if len(moves) > 0.05 * len(changes) else 0)
     return np.abs(from_running_median(signal, 5)) > 6 * usual
+
+
+def wild(table: Array) -> Mask:
+    """Return the values that lie far outside their column's usual range, as error codes do."""
+    deviations = table - np.median(bridged(table), axis=0)
+    usual = np.array([usual_size(column) or np.inf for column in deviations.T])
+    return np.abs(deviations) > _WILD * usual
 
 
 def output_spikes(u: Array, y: Array) -> Mask:

@@ -102,7 +102,7 @@ class Data:
     `start` is taken in seconds.
     `units` maps names to units, `start` is the time of the first sample, and `notes` say what has
     been done to the record. `time_unit` is that of `dt` and `start`, if known, and `origin` the
-    date and time at time zero.
+    date and time at time zero. `source` is the name of the file that it was read from.
 
     >>> data = Data(u=[0, 1, 1, 1], y=[0, 0, 0.5, 0.75], dt=0.1, inputs="valve", outputs="flow")
     >>> data[1:]
@@ -118,6 +118,7 @@ class Data:
     time_unit: str
     origin: np.datetime64 | None
     notes: tuple[str, ...]
+    source: str
     input_channels: Channels
     output_channels: Channels
 
@@ -134,6 +135,7 @@ class Data:
         notes: Sequence[str] = (),
         time_unit: str = "",
         origin: np.datetime64 | None = None,
+        source: str = "",
     ) -> None:
         if u is None and y is None:
             raise DataError("The record is empty. Give inputs as u=, outputs as y=, or both.")
@@ -155,6 +157,7 @@ class Data:
             y=y_table,
             **_clock(dt, start, str(time_unit), origin, u, y),
             notes=(notes,) if isinstance(notes, str) else tuple(notes),
+            source=str(source),
             input_channels=Channels.of(own_names(u, inputs), u_table.shape[1], "u", units),
             output_channels=Channels.of(own_names(y, outputs), y_table.shape[1], "y", units),
         )
@@ -193,7 +196,7 @@ class Data:
 
     def replace(self, **changes: Any) -> "Data":
         """Return a copy with some of the constructor's arguments changed."""
-        kept = ("u", "y", "dt", "start", "notes", "units", "time_unit", "origin")
+        kept = ("u", "y", "dt", "start", "notes", "units", "time_unit", "origin", "source")
         arguments = {name: getattr(self, name) for name in kept}
         for table, role, channels in (
             ("u", "inputs", self.input_channels),

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from sysid_nn.base.arrays import Array, Mask, bridged, stretches
+from sysid_nn.base.arrays import Array, Mask, bridged, mean_of_known, stretches
 from sysid_nn.core.disturbance import Disturbance, Whitener
 from sysid_nn.core.structure import Run, Trace
 from sysid_nn.core.training import Training
@@ -247,7 +247,7 @@ def held_out_score(fold: int, problem: OutputError[Any], x: Array) -> Score:
         errors = np.where(
             np.isnan(run.y), np.nan, np.nan_to_num(errors, nan=1e50).clip(-1e50, 1e50)
         )
-        parts += [errors[rows] - _mean(errors[rows]) for rows in stretches(mask[:, 0])]
+        parts += [errors[rows] - mean_of_known(errors[rows]) for rows in stretches(mask[:, 0])]
     # A stretch that a gap or the end of a run has cut short counts no more than its samples do.
     pooled = np.concatenate([np.nan * problem.runs[0].y[:1], *parts])
     return Score(*np.array_split(pooled, STRETCHES))
@@ -283,10 +283,6 @@ def allowing(
     return other
 
 
-def _mean(errors: Array) -> Array:
-    return np.nansum(errors, axis=0) / np.maximum(np.sum(~np.isnan(errors), axis=0), 1)
-
-
 def record_of(
     ends: Sequence[tuple[OutputError[Any], Array]], signature: Signature, offset: bool, **facts: Any
 ) -> tuple[Training, Signature]:
@@ -297,7 +293,7 @@ def record_of(
     errors = [np.hstack(run) for run in zip(*(p.run_errors(x) for p, x in ends), strict=True)]
     widths = [problem.runs[0].y.shape[1] for problem, _ in ends]
     disturbed = np.repeat([isinstance(problem, Disturbed) for problem, _ in ends], widths)
-    level = np.where(disturbed & offset, _mean(np.concatenate(errors)), 0.0)
+    level = np.where(disturbed & offset, mean_of_known(np.concatenate(errors)), 0.0)
     facts["method"] += " with a disturbance" * bool(disturbed.any())
     targets = np.hstack([problem.targets for problem, _ in ends])
     training = Training.scored(

@@ -11,7 +11,7 @@ from sysid_nn.base.arrays import Array, Mask
 from sysid_nn.base.process import public
 from sysid_nn.core.model import Model
 from sysid_nn.data.experiments import Records, as_records
-from sysid_nn.data.faults import from_running_median, output_spikes, usual_size
+from sysid_nn.data.faults import from_running_median, output_spikes, usual_size, wild
 from sysid_nn.data.record import Data
 from sysid_nn.errors import Arguments, SettingError, one_of
 
@@ -31,7 +31,7 @@ def fit_robustly(fit: Callable[[list[Data]], Fitted], records: list[Data]) -> Fi
 
     It refits without the samples beyond c, `training.outliers`, until they stay the same.
     """
-    aside = [output_spikes(record.u, record.y) for record in records]
+    aside = [output_spikes(record.u, record.y) | wild(record.y) for record in records]
     for remaining in reversed(range(_MOST_FITS)):
         kept = [r.replace(y=np.where(m, np.nan, r.y)) for r, m in zip(records, aside, strict=True)]
         model = fit(kept)
@@ -69,7 +69,9 @@ def _far(measured: Array, fitted: Array, before: Mask) -> Mask:
     sticks_out = np.abs(from_running_median(measured, _WINDOW)) > 0.5 * error
     # The lower bar for staying aside keeps a borderline sample from going in and out for ever.
     suspect = error > np.where(before, 0.8, 1.0) * _SUSPECT * size
-    return (suspect & sticks_out) | (error > _WILD * size)
+    # A long burst is its own running median. One that is wild as a signal too is no slow misfit.
+    is_code = wild(np.column_stack([measured, measured - fitted])).all(axis=1)
+    return (suspect & sticks_out) | (error > _WILD * size) | is_code
 
 
 def estimator(estimate: Callable[Arguments, Fitted]) -> Callable[Arguments, Fitted]:

@@ -17,8 +17,6 @@ _LEEWAY = 2.0
 _LONGEST_PROBE = 12_000
 # In units of the outputs' expected range.
 _BLOWN_UP = 5.0
-# Quantiles of the inputs at which they are held, and for how many samples.
-_LEVELS, _HELD = (0.7, 0.9, 0.3, 0.1), 300
 
 
 def spliced_input(u: Array, length: int, rng: np.random.Generator) -> Array:
@@ -80,12 +78,18 @@ class Probe(NamedTuple):
     high: Array
 
     @classmethod
-    def of(cls, records: Sequence[Data], seed: int) -> "Probe":
-        """Splice the records' inputs anew, and expect the range that was measured."""
+    def of(cls, records: Sequence[Data], seed: int, in_loop: bool = False) -> "Probe":
+        """Splice the records' inputs anew, and expect the range that was measured.
+
+        A controller's inputs are not those of an open loop, so for those it steps between levels.
+        """
         u = np.concatenate([record.u[complete_rows(record.u)] for record in records])
         y = np.concatenate([record.y for record in records])
         mean, spread, rng = u.mean(axis=0), u.std(axis=0), np.random.default_rng(seed + 1)
         spliced = spliced_input((u - mean) / spread, min(8 * len(u), _LONGEST_PROBE), rng)
+        if in_loop:
+            holds = rng.integers(5, 50, len(spliced) // 50 + 1)
+            spliced = np.vstack([spliced[: len(spliced) // 2], np.repeat(rng.choice(spliced, len(holds)), holds, 0)])
         inputs = records[0].replace(u=spliced * spread + mean, y=None)
         return cls(inputs, np.nanmin(y, axis=0), np.nanmax(y, axis=0))
 
@@ -97,18 +101,6 @@ class Probe(NamedTuple):
     def response(self, model: Model) -> Array:
         """Return a model's outputs from rest."""
         return model.respond(self.inputs, None, 0).outputs
-
-    def runs_away(self, model: Model, other: Model) -> bool:
-        """Return whether held inputs part a model from a sound one by the outputs' whole range.
-
-        Many a useful net drifts there, so this only chooses between two that are level.
-        """
-        u = self.inputs.u
-        # Whole rows, so that inputs which move together stay together.
-        rows = np.argsort(u, axis=0)[(np.array(_LEVELS) * len(u)).astype(int)].T.ravel()
-        held = self._replace(inputs=self.inputs.replace(u=np.repeat(u[rows], _HELD, axis=0)))
-        own, sound = held.response(model), held.response(other)
-        return self.allows(sound) and not (np.abs(own - sound) < self.high - self.low).all()
 
     def allows(self, response: Array) -> bool:
         """Return whether outputs stay within reason."""

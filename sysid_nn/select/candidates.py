@@ -19,6 +19,11 @@ NONLINEAR = ("nlarx", "nlhw", "nlwh", "nlss")
 _MOST_REGRESSORS = 40
 # Beyond this many samples one fold tells the candidates apart.
 LONG = 8000
+# A state-space model has no delay of its own, and no states to spare for a longer one than this.
+_MOST_STATES_OF_DELAY = 12
+_ORDERS = ((1, 2, 4), (1, 2, 3, 4, 6), (1, 2, 3, 4, 5, 6, 8, 10))
+# A first look at a net: one short descent under the evidence's penalty.
+GLANCE = {"penalty": "evidence", "max_iterations": 40}
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,18 @@ class Recipe:
         """Return the recipe with more, or other, options."""
         return replace(self, options=self.options | options)
 
+    def twin(self) -> "Recipe":
+        """Return the recipe that allows for a disturbance if this does not, and the reverse."""
+        if "disturbance" not in self.options:
+            return self
+        return self.with_options(disturbance=not self.options["disturbance"])
+
+    def in_full(self, is_long: bool) -> "Recipe":
+        """Return a glance's recipe for full training. On a short record the search is its vote."""
+        options = {k: v for k, v in self.options.items() if k not in GLANCE}
+        short = {} if is_long else {"penalty": "holdout", "max_iterations": 150}
+        return replace(self, options=options | short)
+
     def reseeded(self, shift: int) -> "Recipe":
         """Return a net's recipe with its seed moved on; any other as it is."""
         moves = shift and self.estimator in NONLINEAR
@@ -84,25 +101,30 @@ CONSTANT = recipe("constant")
 class Effort(NamedTuple):
     """How far a search goes.
 
-    The best few nets at a glance get `refinements`. `finalists` go through every fold, the best of
-    them are `trained` in full, and the ensemble picks among at most `members`. While those
-    disagree, it adds `rounds` of them with fresh seeds.
+    The best few nets at a glance get `refinements`, and are `trained` in full. `finalists` go
+    through every fold, and the ensemble picks among at most `members`. While those disagree, it
+    adds `rounds` of them with fresh seeds.
     """
 
     level: int
     folds: int
     refinements: int
-    finalists: int
     trained: int
+    finalists: int
     members: int
     rounds: int
 
+    @property
+    def is_long(self) -> bool:
+        """Whether the record is so long that one fold tells the candidates apart."""
+        return self.folds == 1
+
 
 EFFORTS = {
-    "quick": Effort(level=0, folds=2, refinements=0, finalists=3, trained=0, members=3, rounds=1),
-    "normal": Effort(level=1, folds=3, refinements=2, finalists=7, trained=4, members=10, rounds=3),
+    "quick": Effort(level=0, folds=2, refinements=0, trained=0, finalists=3, members=3, rounds=1),
+    "normal": Effort(level=1, folds=3, refinements=2, trained=1, finalists=6, members=9, rounds=3),
     "thorough": Effort(
-        level=2, folds=4, refinements=4, finalists=16, trained=12, members=24, rounds=3
+        level=2, folds=4, refinements=4, trained=6, finalists=16, members=24, rounds=3
     ),
 }
 
@@ -112,19 +134,28 @@ def effort_for(name: str, n_samples: int) -> Effort:
     effort = EFFORTS[name]
     if n_samples <= LONG:
         return effort
-    return effort._replace(trained=(1, 3, 8)[effort.level], members=6, rounds=0)
+    return effort._replace(folds=1, trained=(1, 3, 8)[effort.level], members=6, rounds=0)
 
 
 class Plant(NamedTuple):
-    """What is known beforehand: channels, delays, and the kind of record."""
+    """What is known beforehand: channels, delays, which inputs are `controlled`, and the record.
+
+    It `may_be_the_controller` if the inverse of one explains the log better than a plant does.
+    """
 
     n_inputs: int
     n_outputs: int
+    n_runs: int
     delays: tuple[int, ...]
     least_delays: tuple[int, ...]
-    in_closed_loop: bool
-    is_long: bool
+    controlled: tuple[bool, ...]
+    may_be_the_controller: bool
     is_step_test: bool
+
+    @property
+    def in_closed_loop(self) -> bool:
+        """Whether the outputs act back on any input."""
+        return any(self.controlled)
 
     def nk(self, earlier: int = 0) -> Any:
         """Return the delays as an order, moved `earlier` by some samples."""
@@ -140,37 +171,43 @@ class Plant(NamedTuple):
         return delays if len(set(delays)) > 1 else delays[0]
 
 
-def linear_candidates(plant: Plant, effort: Effort) -> Iterator[Recipe]:
-    """Yield the linear baselines."""
-    orders = ((1, 2, 4), (1, 2, 3, 4, 6), (1, 2, 3, 4, 5, 6, 8, 10))[effort.level]
+def polynomial_candidates(plant: Plant, effort: Effort) -> Iterator[Recipe]:
+    """Yield the linear models that are quick to fit."""
+    orders = _ORDERS[effort.level]
     if not plant.n_inputs:
         yield from (recipe("arx", n) for n in (*orders, 12))
         yield from (recipe("armax", n, 0, n) for n in orders[:3])
-        return
-    if plant.is_step_test:
+    elif plant.is_step_test:
         yield from (recipe("procest", kind) for kind in ("P1D", "P2D", "P2DU", "P2DZ", "P1DI"))
-        return
-    direct = {"feedthrough": False} if any(plant.least_delays) else {}
-    yield recipe("impulseest", nk=1) if direct else recipe("impulseest")
-    yield recipe("n4sid", **direct)
-    for n in orders:
-        yield recipe("oe", n, n, plant.nk())
-        yield recipe("arx", n, n, plant.nk())
+    else:
+        yield from (recipe(name, n, n, plant.nk()) for n in orders for name in ("oe", "arx"))
         if effort.level:
-            yield recipe("oe", n + 2, n, plant.nk(earlier=2))
-            yield recipe("ssest", n, **direct)
-    if effort.level:
-        yield recipe("ssest", **direct)
-        yield recipe("armax", 2, 2, 2, plant.nk())
-    if plant.in_closed_loop:
-        # Only a model of the noise keeps feedback from biasing that of the plant.
-        for n in orders[:4]:
-            yield recipe("bj", n + 1, 2, 2, n, plant.nk(earlier=1))
-            yield recipe("bj", n, 1, 1, n, plant.nk())
+            yield from (recipe("oe", n + 2, n, plant.nk(earlier=2)) for n in orders)
+            yield recipe("armax", 2, 2, 2, plant.nk())
+
+
+def noise_models(plant: Plant, effort: Effort) -> Iterator[Recipe]:
+    """Yield the Box-Jenkins models, whose noise part keeps a disturbance out of the plant's."""
+    yield from (recipe("bj", n, 1, 1, n, plant.nk()) for n in _ORDERS[effort.level][:4])
+    yield recipe("bj", 3, 2, 2, 2, plant.nk(earlier=1))
+
+
+def other_linear_candidates(plant: Plant, order: int, effort: Effort) -> Iterator[Recipe]:
+    """Yield a FIR model and state-space ones, given the order of the best polynomial model."""
+    soonest = max(min(plant.delays) - _MOST_STATES_OF_DELAY, *plant.least_delays)
+    yield recipe("impulseest", **({"nk": soonest} if soonest else {}), disturbance=False)
+    if min(plant.delays) <= _MOST_STATES_OF_DELAY:
+        direct = {"feedthrough": False} if any(plant.least_delays) else {}
+        yield recipe("n4sid", **direct)
+        # Several paths share the states, so no polynomial's order tells how many they need.
+        is_wide = effort.level + (plant.n_inputs * plant.n_outputs > 1) > 1
+        orders = _ORDERS[effort.level] if is_wide else (order,)
+        given = [()] * (effort.level > 0) + [(n,) for n in orders]
+        yield from (recipe("ssest", *own, **direct, disturbance=False) for own in given)
 
 
 def nonlinear_candidates(
-    plant: Plant, order: int, effort: Effort, integrating: bool, free_run: bool
+    plant: Plant, order: int, effort: Effort, integrating: bool, horizon: int | None
 ) -> Iterator[Recipe]:
     """Yield the first nonlinear models to try, given the order of the best linear one."""
     if not plant.n_inputs:
@@ -181,9 +218,8 @@ def nonlinear_candidates(
         yield from (
             recipe("nlarx", k, nb, early, integrating=True) for k, nb in ((1, 1), (1, 2), (2, 3))
         )
-    if not free_run:
+    if horizon:
         yield recipe("nlarx", n, n, nk, focus="prediction")
-        return
     soonest = plant.nk(earlier=3)
     yield recipe("nlarx", 2, 3, early)
     yield recipe("nlarx", n + 1, n + 4, soonest)
@@ -199,7 +235,7 @@ def nonlinear_candidates(
     # A strong nonlinearity hides the weaker modes from a linear fit, so go beyond its order.
     yield from (
         recipe("nlss", k, nk=plant.cautious_nk)
-        for k in (3, min(max(order, 4) + 2 * plant.is_long, 8))
+        for k in (3, min(max(order, 4) + 2 * effort.is_long, 8))
     )
     yield recipe("nlhw", poles + 1, poles, early, output_net=None)
     yield recipe("nlhw", poles + 1, poles, early, input_net=None)
@@ -210,8 +246,8 @@ def nonlinear_candidates(
         yield from (recipe("nlss", k, nk=plant.cautious_nk, net=Polynomial(3)) for k in (2, 3))
 
 
-def neighbours(best: Recipe) -> Iterator[Recipe]:
-    """Yield a good candidate with more memory, and with another size of net."""
+def neighbours(best: Recipe, has_room: bool) -> Iterator[Recipe]:
+    """Yield a good candidate with more memory, and with a larger net or else a smaller one."""
     first, *rest = best.orders
     if best.estimator == "nlss":
         yield Recipe("nlss", (first + 1,), best.options)
@@ -219,7 +255,7 @@ def neighbours(best: Recipe) -> Iterator[Recipe]:
         grown = (first + 1, rest[0] + (2 if best.estimator == "nlarx" else 1), *rest[1:])
         yield Recipe(best.estimator, grown, best.options)
     if best.estimator in ("nlarx", "nlss") and "net" not in best.options:
-        yield from (best.with_options(net=SigmoidNet(units)) for units in (5, 18))
+        yield best.with_options(net=SigmoidNet(18 if has_room else 5))
 
 
 def affordable(recipes: Sequence[Recipe], plant: Plant) -> list[Recipe]:

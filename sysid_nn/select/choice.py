@@ -10,213 +10,134 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sysid_nn.base.arrays import complete_rows
-from sysid_nn.fit.score import Score, size_of
-from sysid_nn.metrics import correlation_time, significant
+from sysid_nn.fit.score import size_of
+from sysid_nn.metrics import significant
 from sysid_nn.nonlinear.ensemble import ensemble, trimmed_mean
-from sysid_nn.select.candidates import CONSTANT
-from sysid_nn.select.trial import Board, Entry, Trial
+from sysid_nn.select.loss import Loss, Outcome
+from sysid_nn.select.trial import Entry, Trial
 
-# Ratios of RMS error within which the simpler model wins: of another kind, and of the same kind.
-_LEVEL, _LEVEL_IN_KIND = 1.02, 1.01
-# The latter for whitened errors, in which a worse model shows less.
-_LEVEL_IF_WHITE = 1.003
-# And within which a linear model beats a net, unless the difference is significant.
-_BY_CHANCE = 1.08
-_FAR = 1.25
-# A linear model's held-out error, over that which nets leave on their own data.
-_OUTFITS = 5.0
-# Of the output's spread. A drift seldom follows a step response this closely.
-_STEP_LIKE = 0.3
-# In units of chi-squared.
-_SUGGESTIVE, _CONVINCING = 10.0, 40.0
-# With so few independent errors a drift may rule them, and their quick part gets this weight.
-_FEW, _QUICK = 15, 0.9
-# The increments of the output, over those of the errors.
-_SHOWS = 1.05
+# Ratios of loss: within which the simpler kind wins, and within which size alone decides.
+_LEVEL, _TIE = 1.02, 1.005
 _KEPT, _FEWEST, _MOST = 0.6, 3, 8
-# Ratios of RMS error: to the closest fit, and to the best candidate's held-out error.
+# Ratios of loss: to the closest fit, and to the best candidate's held-out one.
 _CLOSE, _GOOD = 1.1, 1.25
-# A net's distance from the mean on new input, over the error that the members leave.
-_TYPICAL = 0.5
+# A distance between responses to a new input that matters, over the loss that the members leave.
+_NOTABLE = 0.5
+# The handicap of a net for each of its family that is ahead of it.
+_KIN = 1.06
 
 
-def simplest_level(ranked: list[Entry], in_closed_loop: bool) -> Entry:
-    """Return the simplest of the candidates that are level with the best."""
-    n_folds = min(len(entry.trials) for entry in ranked)
-    scores = {entry: entry.score(n_folds) for entry in ranked}
-    if in_closed_loop:
-        # The input tells of earlier noise, so a wrong model may beat the true plant in free run.
-        # Once the errors' own past is allowed for, that gains nothing.
-        scores = {entry: score.whitened() for entry, score in scores.items()}
-    sizes = {e: s.size for e, s in scores.items()} if in_closed_loop else _past_the_drift(scores)
-    sizes = {entry: size + 1e-6 for entry, size in sizes.items()}
-    first = min(sizes, key=sizes.__getitem__)
+def beats(entry: Entry, other: Entry, loss: Loss) -> bool:
+    """Return whether one candidate's held-out losses are significantly below another's."""
+    n_folds = min(len(entry.trials), len(other.trials))
+    return significant(entry.score(loss, n_folds).gain_over(other.score(loss, n_folds)))
+
+
+def level_with_best(entries: Sequence[Entry], loss: Loss) -> list[Entry]:
+    """Return those within one standard error of the best, best first.
+
+    The constant stays until it is beaten beyond doubt, since the best is the luckiest of many.
+    """
+    n_folds = min(len(entry.trials) for entry in entries)
+    scores = {entry: entry.score(loss, n_folds) for entry in entries}
+    first, *others = sorted(entries, key=lambda entry: scores[entry].size)
 
     def is_level(entry: Entry) -> bool:
-        ratio = sizes[entry] / sizes[first]
-        if first.recipe.is_nonlinear and not entry.recipe.is_nonlinear and ratio < _BY_CHANCE:
-            return ratio <= _LEVEL or -scores[entry].gain_over(scores[first]) <= _SUGGESTIVE
-        return ratio <= _LEVEL
+        if not entry.recipe.complexity:
+            return not beats(first, entry, loss)
+        own, best = scores[entry], scores[first]
+        return own.size <= _LEVEL * best.size + 1e-6 or own.is_level_with(best)
 
-    level = list(filter(is_level, sizes))
-    kind = min(entry.recipe.complexity for entry in level)
-    level = [entry for entry in level if entry.recipe.complexity == kind]
-    least = min(sizes[entry] for entry in level)
-    bar = least * (_LEVEL_IF_WHITE if in_closed_loop else _LEVEL_IN_KIND)
-    close = [entry for entry in level if sizes[entry] <= bar]
-    return min(close, key=lambda entry: entry.parameters)
+    return [first, *filter(is_level, others)]
 
 
-def _past_the_drift(scores: dict[Entry, Score]) -> dict[Entry, float]:
-    """Return the sizes to choose by: the held-out errors', unless a slow disturbance rules those.
+def simplest_level(entries: Sequence[Entry], loss: Loss) -> Entry:
+    """Return the best of the simplest kind that is level with the best; of ties, the smallest.
 
-    A candidate that follows the drift by luck then comes first. So those that are not clearly
-    worse are judged by their errors' quick part, to which the drift adds little.
+    A slow pole can stand in for a level, so a model that lingers must beat all that do not.
     """
-    leader, first = next(iter(scores.items()))
-    # A net follows a drift more readily than a linear model does.
-    few = _FEW * (1 + leader.recipe.is_nonlinear)
-    # A slow plant hardly shows in the increments, which then tell nothing.
-    constants = (score for entry, score in scores.items() if entry.recipe is CONSTANT)
-    is_slow = any(own.increments().size < _SHOWS * first.increments().size for own in constants)
-    if np.sum(~np.isnan(first.errors)) > few * first.lasting or is_slow:
-        return {entry: score.size for entry, score in scores.items()}
-    carried = (first.lasting - 1) / (first.lasting + 1)
-    return {
-        entry: score.size ** (1 - _QUICK) * score.increments(carried).size ** _QUICK
-        for entry, score in scores.items()
-        if not significant(first.gain_over(score))
-    }
+    entries = [e for e in entries if not e.lingers or _beats_the_forgetful(e, entries, loss)]
+    level = level_with_best(entries, loss)
+    kind, n_folds = min(e.recipe.complexity for e in level), min(len(e.trials) for e in entries)
+    sizes = {e: e.score(loss, n_folds).size for e in level if e.recipe.complexity == kind}
+    ties = [entry for entry, size in sizes.items() if size <= _TIE * min(sizes.values()) + 1e-6]
+    return min(ties, key=lambda entry: entry.parameters)
 
 
-def favourite(ranked: list[Entry], in_closed_loop: bool) -> Entry:
-    """Return the simplest of the best, or else an ensemble that far outfits a linear one.
+def _beats_the_forgetful(entry: Entry, entries: Sequence[Entry], loss: Loss) -> bool:
+    others = [other for other in entries if other.recipe.complexity == 1 and not other.lingers]
+    return all(beats(entry, other, loss) for other in others)
 
-    Where each stretch shows something of its own, no held-out one can reward having learnt it.
+
+def promising(nets: Sequence[Entry], count: int, loss: Loss) -> list[Entry]:
+    """Return the best nets by a blend of held-out and training loss, as in Efron's .632 rule.
+
+    What one stretch alone shows counts against a flexible net, until that is refitted on it all.
+    Nets of one family share their faults, so each is handicapped by those of its own ahead of it.
     """
-    simplest = simplest_level(ranked, in_closed_loop)
-    for entry in ranked if not (simplest.recipe.is_nonlinear or in_closed_loop) else ():
-        if (
-            entry.recipe.estimator == "ensemble"
-            and entry.score().size < _FAR * simplest.score().size
-        ):
-            misfit = np.mean([trial.misfit for trial in entry.trials])
-            return entry if _OUTFITS * misfit < simplest.score().size else simplest
-    return simplest
+    n_folds = min((len(net.trials) for net in nets), default=0)
 
+    def blend(net: Entry) -> float:
+        kept = np.mean([trial.outcome.under(loss).kept for trial in net.trials[:n_folds]])
+        return float(net.score(loss, n_folds).size ** 0.632 * kept**0.368)
 
-def beats(entry: Entry, other: Entry, in_closed_loop: bool) -> bool:
-    """Return whether one candidate's error is clearly below another's, and not by chance."""
-    own, theirs = entry.score(), other.score()
-    if in_closed_loop:
-        return own.whitened().gain_over(theirs.whitened()) > _SUGGESTIVE
-    return theirs.size > _FAR * own.size and own.gain_over(theirs, theirs.lasting) > _CONVINCING
-
-
-def shows_past_the_feedback(ranked: list[Entry]) -> bool:
-    """Return whether a candidate leaves far less to surprise than the constant does.
-
-    A controller that rejects disturbances keeps the output stiller than the true plant's errors,
-    so a free run cannot show that.
-    """
-    scores = {entry: entry.score().whitened() for entry in ranked}
-    best = min(scores.values(), key=lambda score: score.size)
-    return any(best.gain_over(scores[e], 1.0) > _CONVINCING for e in ranked if e.recipe is CONSTANT)
-
-
-@np.errstate(all="ignore")
-def uses_the_input(entry: Entry, board: Board, seed: int) -> bool:
-    """Return whether a candidate significantly beats the constant, and itself on shifted inputs.
-
-    The first alone proves nothing: the initial state does that on a drifting output.
-    """
-    training = board.folds[0].training
-    if not training[0].inputs:
-        return True
-    u, y = (np.concatenate(tables) for tables in zip(*((r.u, r.y) for r in training), strict=True))
-    u = np.where(np.isnan(u), np.nanmean(u, axis=0), u)
-
-    def errors_when_shifted(shift: int) -> Score:
-        errors = []
-        for trial, fold in zip(entry.trials, board.folds, strict=False):
-            rows = (shift + np.arange(len(record)) for record in fold.held_out)
-            wrong = (u.take(own, 0, mode="wrap") for own in rows)
-            records = [r.replace(u=own) for r, own in zip(fold.held_out, wrong, strict=True)]
-            errors.append(board.scoring.errors(trial.model, records))
-        return Score(np.concatenate(errors))
-
-    shifted = list(map(errors_when_shifted, np.random.default_rng(seed).integers(len(u), size=9)))
-    own, constant = Score(entry.score().errors), board.entries[CONSTANT.name]
-    # Chance agreement lasts only as long as both the output and the error stay correlated.
-    output = (y - np.nanmean(y, axis=0)) / board.scoring.spread
-    lasting = min(own.lasting, correlation_time(output))
-    in_levels = np.median([own.gain_over(other, lasting) for other in shifted])
-    if len(constant.trials) >= len(entry.trials):
-        mean = Score(constant.score(len(entry.trials)).errors)
-        in_levels = min(in_levels, own.gain_over(mean, lasting))
-    # Two slow signals often agree by luck, but their increments do not.
-    in_increments = np.median([own.increments().gain_over(s.increments(), 1.0) for s in shifted])
-    return bool(in_levels > _SUGGESTIVE and in_levels + max(in_increments, 0.0) > _CONVINCING)
-
-
-def explains_the_step(entry: Entry, board: Board) -> bool:
-    """Return whether a candidate fits a step test well, and far better than without the step.
-
-    Held-out stretches cannot show that, since the input stands still in them.
-    """
-    model, records = entry.trials[0].model, board.folds[0].training
-    still = [r.replace(u=np.tile(r.u[complete_rows(r.u)][0], (len(r), 1))) for r in records]
-    with_it, without = (size_of(board.scoring.errors(model, each)) for each in (records, still))
-    return with_it < _STEP_LIKE * min(1.0, without)
+    nets = sorted(nets, key=blend)
+    families = [net.recipe.estimator for net in nets]
+    handicapped = [
+        blend(net) * _KIN ** families[:k].count(families[k]) for k, net in enumerate(nets)
+    ]
+    return [nets[k] for k in np.argsort(handicapped, kind="stable")[:count]]
 
 
 class Committee(NamedTuple):
-    """Judges nets by the held-out errors of the best `linear` model and of the `best` net."""
+    """Judges nets by the held-out `loss` of the best `linear` model and of the `best` net."""
 
+    loss: Loss
     linear: float
     best: float
 
-    def members(self, trials: Sequence[Trial]) -> list[int]:
-        """Return the positions of those that fit the data, less those that stray most on new input.
+    def misfit(self, trial: Trial) -> float:
+        """Return a net's loss on its own data."""
+        return trial.outcome.under(self.loss).kept
 
-        A net that stuck nearer to the linear model than to the closest fit gets no say.
-        """
-        least = min((trial.misfit for trial in trials), default=0.0)
+    def fitting(self, trials: Sequence[Trial]) -> list[int]:
+        """Return the positions of those that are nearer to the closest fit than to a linear one."""
+        least = min(map(self.misfit, trials), default=0.0)
         bar = max(_CLOSE * least, min(np.sqrt(least * self.linear), _GOOD * self.best))
-        kept = [k for k, trial in enumerate(trials) if trial.misfit <= bar]
+        return [k for k, trial in enumerate(trials) if self.misfit(trial) <= bar]
+
+    def members(self, trials: Sequence[Trial]) -> list[int]:
+        """Return the positions of the `fitting`, less those that stray most on new input."""
+        kept = self.fitting(trials)
         for _ in range(len(kept) - int(np.clip(ceil(_KEPT * len(kept)), _FEWEST, _MOST))):
-            distances = _distances([trials[k] for k in kept])
+            apart = distances([trials[k] for k in kept])
             # Among equals, as when there is no probe, the lowest ranked goes.
-            del kept[-1 - int(np.argmax(distances[::-1]))]
+            del kept[-1 - int(np.argmax(apart[::-1]))]
         return kept
 
+    def agree(self, members: Sequence[Trial]) -> bool:
+        """Return whether more nets would change their mean by little, beside the loss they leave."""
+        doubt = np.mean(distances(members)) / np.sqrt(len(members))
+        left = np.mean(list(map(self.misfit, members)))
+        return len(members) >= _FEWEST and bool(doubt <= _NOTABLE * left)
 
-def agree(members: Sequence[Trial]) -> bool:
-    """Return whether more nets would change their mean by little, beside the error they leave."""
-    doubt = np.mean(_distances(members)) / np.sqrt(len(members))
-    return len(members) >= _FEWEST and bool(doubt <= _TYPICAL * mean_of(members).misfit)
-
-
-def is_typical(single: Trial, mean: Trial) -> bool:
-    """Return whether one net can stand for the mean."""
-    return size_of(single.response - mean.response) <= _TYPICAL * mean.misfit
+    def stands_for(self, single: Trial, mean: Trial) -> bool:
+        """Return whether one net is as good as the mean, on their data and on new input."""
+        apart, left = size_of(single.response - mean.response), self.misfit(mean)
+        return 2 * apart <= _NOTABLE * left and self.misfit(single) <= _CLOSE * left
 
 
 def mean_of(trials: Sequence[Trial]) -> Trial:
     """Return the trial of these nets' ensemble, which no single one can carry away."""
     if len(trials) == 1:
         return trials[0]
-    models, errors, misfits, responses = zip(*trials, strict=True)
-    trim = (len(trials) + 1) // 4
-    return Trial(
-        ensemble(models, trim=trim),
-        trimmed_mean(errors, trim),
-        float(np.mean(misfits)),
-        trimmed_mean(responses, trim),
-    )
+    models, outcomes, responses = zip(*trials, strict=True)
+    trim, by_record = (len(trials) + 1) // 4, zip(*(own.errors for own in outcomes), strict=True)
+    outcome = Outcome(outcomes[0].fold, [trimmed_mean(errors, trim) for errors in by_record])
+    return Trial(ensemble(models, trim=trim), outcome, trimmed_mean(responses, trim))
 
 
-def _distances(trials: Sequence[Trial]) -> list[float]:
+def distances(trials: Sequence[Trial]) -> list[float]:
+    """Return how far each one's response to the new input is from their median."""
     agreed = np.median([trial.response for trial in trials], axis=0)
     return [size_of(trial.response - agreed) for trial in trials]

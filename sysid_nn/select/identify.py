@@ -2,51 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from itertools import compress
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
 from sysid_nn.analysis.compare import Comparison, compare
-from sysid_nn.analysis.orders import delayest
-from sysid_nn.base.arrays import complete_rows
 from sysid_nn.base.files import FilePath
-from sysid_nn.base.formatting import Printable, quoted
+from sysid_nn.base.formatting import Printable
+from sysid_nn.base.process import no_progress_bars, public
 from sysid_nn.core.model import Model
-from sysid_nn.data.diagnosis import controlled_inputs
 from sysid_nn.data.experiments import Experiments, Records, aligned, as_records
-from sysid_nn.data.faults import copied_columns, copy_sentence
 from sysid_nn.data.record import Data
-from sysid_nn.errors import DataError, SettingError, one_of, plain_options, whole_number
+from sysid_nn.errors import DataError, SettingError, one_of, whole_number
 from sysid_nn.fit.probe import Probe
-from sysid_nn.linear.model import LinearModel
-from sysid_nn.select.candidates import EFFORTS, LINEAR, NONLINEAR, Plant, effort_for
-from sysid_nn.select.selection import Selection, Winner, winners
-from sysid_nn.select.trial import Board, Scoring, folds_of, sample_of, set_aside
+from sysid_nn.select.candidates import EFFORTS, LINEAR, NONLINEAR, effort_for
+from sysid_nn.select.selection import Selection
+from sysid_nn.select.splits import Fold, folds_of, sample_of, set_aside, usual_warmup
+from sysid_nn.select.survey import Suspects, prepared, survey
+from sysid_nn.select.trial import Board, Scoring
+from sysid_nn.select.verdict import Status, Verdict, candidate_table
+from sysid_nn.select.winners import Stage, Winner, winners
 
-# Of the output's spread in estimation.
-_STILL = 0.2
-_EXACT = 99.9
 FAMILIES = (*NONLINEAR, "ensemble")
-_FEWEST_SAMPLES = 40
-# Of an input's variance. The outputs also help to predict a smooth input that is read with noise.
-_UNFORESEEN = 0.03
+# Values in a record whose linear models take less time than starting processes does.
+_BRIEF = 6000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Study(Printable):
-    """The outcome of a search.
+    """The outcome of a search. Its `status` is "good" unless there are `doubts`.
 
-    `best`, `linear` (the best linear model, for controller design) and all `models` are fitted on
-    all the data. `comparison` holds the fits to report: those of `scored`, fitted to
-    `estimation`, on `validation` data that played no part in the choice. `table` lists every
-    candidate with its selection score.
+    `best`, `single` (the best that is no ensemble), `linear` (the best linear model, for controller
+    design) and all `models` are fitted on all the data. `comparison` holds the fits to report:
+    those of `scored`, fitted to `estimation`, on `validation` data that played no part in the
+    choice. `table` lists every candidate with its selection score.
     """
 
+    status: Status
+    doubts: tuple[str, ...]
     best: Model
+    single: Model
     linear: Model
     models: dict[str, Model]
     scored: dict[str, Model]
@@ -59,112 +57,29 @@ class Study(Printable):
     horizon: int | None
     warmup: int
 
-    def report(self, path: FilePath) -> None:
-        """Write the validation report: one HTML file that works offline."""
-        from sysid_nn.report import SearchSummary, write_page
+    def report(self, path: FilePath, *, tolerance: Any = None) -> None:
+        """Write the validation report: one HTML file that works offline.
 
-        search = SearchSummary(self.verdict, self.models, self.table, self.code)
-        write_page(
-            path, self.validation, self.scored, self.estimation, self.horizon, self.warmup, search
-        )
+        `tolerance` is the RMS error that you can accept: a number, a list, or a dict by output.
+        """
+        from sysid_nn.report.page import SearchSummary, Subject, write_page
+
+        search = SearchSummary(self.status, self.doubts, self.verdict, self.models, self.table, self.code)
+        subject = Subject(self.validation, self.scored, self.estimation, self.horizon, self.warmup)
+        write_page(path, subject, tolerance, search)
 
     def _parts(self) -> list[Any]:
         return [*self.verdict, "", *self.comparison._parts()]
 
 
-def verdict_of(
-    kept: Mapping[str, Winner], comparison: Comparison, board: Board, set_aside: bool
-) -> Iterator[str]:
-    """Yield the sentences that open a study."""
-    best, linear = kept["best"], kept["linear"]
-    fits = comparison.fit.mean(axis=1)
-    where = "the validation data"
-    if set_aside:
-        where = "the last fifth of the data, scored before the final refit on all of it"
-    if best.recipe.complexity == 0:
-        yield (
-            "Nothing was found: on held-out data no model explained the output by the input. The "
-            "best model is the constant one."
-        )
-    else:
-        yield f"The best model is {best.final.name}."
-        fit = fits[best.final.name]
-        scored = (
-            f"It fits {fit:.1f}% in {board.scoring}" if np.isfinite(fit) else "It has no finite fit"
-        )
-        yield f"{scored} on {where}; that data played no part in choosing it."
-        spread = board.scoring.spread
-        if np.mean(np.nanstd(comparison.measured, axis=0) / spread) < _STILL:
-            share = np.mean(comparison.rmse.loc[best.final.name] / spread)
-            yield (
-                "The output hardly moves there, so a percent fit says little. The RMS error is "
-                f"{share:.1%} of the output's standard deviation in estimation."
-            )
-        if not best.recipe.is_nonlinear:
-            yield from _why_linear(best, board)
-            if best.entry.fit() > _EXACT and _acts_at_once(best.final):
-                yield (
-                    "The fit is exact, with a direct term. If a controller made the input from the "
-                    "output, this is its inverse and not the plant: log again with a test signal."
-                )
-        else:
-            fit = fits[linear.final.name]
-            yield f"The best linear model, {linear.final.name}, fits {fit:.1f}%."
-    if board.scoring.horizon is not None and best.final.inputs:
-        yield (
-            "The plant seems to integrate or to be unstable, so a free run says little. Models "
-            f"were ranked by {board.scoring}: compare their fits with repeating the last output."
-        )
-    folds = f"{len(board.folds)} held-out quarter{'s' * (len(board.folds) > 1)}"
-    ranked = f"{len(board.entries)} candidates were ranked by {board.scoring}"
-    yield f"{ranked} on {folds} of the estimation data."
-
-
-def _acts_at_once(model: Model) -> bool:
-    assert isinstance(model, LinearModel)
-    return bool(model.dt and model._realization(model.dt, False).D.any())
-
-
-def _why_linear(best: Winner, board: Board) -> Iterator[str]:
-    nets = [entry for entry in board.entries.values() if entry.recipe.is_nonlinear]
-    far_better = [e for e in nets if e.trials and e.score(1).size < 0.5 * best.entry.score(1).size]
-    if far_better:
-        yield (
-            f"It is linear, but the plant may not be: {far_better[0].recipe.name} did far better "
-            "on one stretch, and did not hold up elsewhere. Try more effort, or a longer record."
-        )
-    elif nets:
-        yield "It is linear: no nonlinear model that was tried did clearly better."
-
-
-def candidate_table(
-    kept: Mapping[str, Winner], comparison: Comparison, board: Board
-) -> pd.DataFrame:
-    """Return every candidate: those that went through most folds first, then by selection score."""
-    reported = {w.entry: comparison.fit.loc[w.final.name].mean() for w in kept.values()}
-    roles = {winner.entry: role for role, winner in reversed(list(kept.items()))}
-    rows = {
-        name: {
-            "selection fit": np.nan if entry.failure else entry.fit(),
-            "folds": len(entry.trials),
-            "parameters": entry.parameters,
-            "validation fit": reported.get(entry, np.nan),
-            "outcome": entry.failure or roles.get(entry, ""),
-        }
-        for name, entry in board.entries.items()
-        if entry.trials or entry.failure
-    }
-    table = pd.DataFrame.from_dict(rows, orient="index").rename_axis("candidate")
-    sound = table["folds"].where(table["selection fit"].notna(), 0)
-    return table.iloc[np.lexsort((-table["selection fit"], -sound))]
-
-
-@plain_options
+@public
 def identify(
     data: Records,
     validation: Records | None = None,
     effort: Literal["quick", "normal", "thorough"] = "normal",
     *,
+    horizon: int | None = None,
+    closed_loop: bool | None = None,
     families: Collection[str] | None = None,
     feedthrough: bool | None = None,
     warmup: int | None = None,
@@ -173,50 +88,75 @@ def identify(
 ) -> Study:
     """Try linear and nonlinear models, rank them on held-out stretches, and refit the winner.
 
-    `validation` is only ever scored; without it, the last fifth of `data` is set aside for that.
+    `validation` is only ever scored; without it, a fifth of `data` is set aside for that. A
+    `horizon` asks for the best forecaster of so many samples, in place of the best simulator.
+    `closed_loop` says whether a controller made the inputs; by default the data is asked.
     `families` lists what is tried beside the linear models, which always are: any of "nlarx",
     "nlhw", "nlwh", "nlss" and "ensemble", by default all. With `feedthrough=False` no input acts
     within its own sample, as a feedback loop may need. `warmup` is the number of samples that set
-    each initial state: 20, or fewer for a short record. `workers` is joblib's `n_jobs`, by default
-    every core. Ctrl-C ends the search with what it has found.
+    each initial state. `workers` is joblib's `n_jobs`, by default every core. Ctrl-C ends the
+    search with what it has found.
 
     >>> from sysid_nn import datasets
     >>> study = identify(datasets.mr_damper()[:600], effort="quick", families=["nlarx"], workers=1)
-    >>> bool(study.comparison.fit.iloc[0, 0] > 85)
-    True
+    >>> study.status, bool(study.comparison.fit.iloc[0, 0] > 85)
+    ('good', True)
     """
     one_of("effort", effort, EFFORTS)
     one_of("feedthrough", feedthrough, (None, False))
-    wanted = _families(families)
+    one_of("closed_loop", closed_loop, (None, False, True))
+    for name, given, least in (("horizon", horizon, 1), ("warmup", warmup, 0), ("seed", seed, 0)):
+        whole_number(name, least if given is None and name != "seed" else given, least)
+    wanted, n_jobs = [*LINEAR, *_families(families)], _jobs(workers)
     records, notes = prepared(as_records(data))
-    work, test = set_aside(records) if validation is None else (records, as_records(validation))
-    first, sample = records[0], sample_of(work)
-    warmup = _checked_warmup(warmup, sample, test)
-    despiked = [record.despike() for record in sample]
-    spiky, sample = despiked != sample, despiked
-    if spiky:
-        notes.append("The outputs have spikes: none is scored, and the refits use the robust loss.")
-    reach = effort_for(effort, sum(map(len, sample)))
-    folds = folds_of(sample, warmup, reach.folds)
+    aside = set_aside(records) if validation is None else None
+    work = aside.work if aside else records
+    test = aside.with_lead(records, 0) if aside else as_records(validation)  # type: ignore[arg-type]
+    _check_scorable(work, test, warmup, horizon)
+
+    suspects = Suspects(sample_of(work))
+    with no_progress_bars():
+        has_spikes = suspects.are_spikes()
+    sample = suspects.removed() if has_spikes else suspects.records
+    plant = survey(sample, feedthrough, closed_loop)
+    reach, first = effort_for(effort, sum(map(len, sample))), records[0]
+    settling = usual_warmup(sample, max(plant.delays, default=0)) if warmup is None else warmup
+    probe = Probe.of(sample, seed, plant.in_closed_loop) if first.inputs else None
     spread = Experiments.of(sample).signature.y_scale.spread
-    scoring = Scoring(None if first.inputs else 1, warmup, spread)
-    probe = Probe.of(sample, whole_number("seed", seed)) if first.inputs else None
-    board = Board(folds, scoring, probe, _jobs(workers), brief=effort == "quick")
-    plant = _plant(work, sample, feedthrough, len(folds) == 1, notes)
-    selection = Selection(board, plant, reach, [*LINEAR, *wanted], seed)
-    kept = _run(selection, work, records, {"loss": "robust"} if spiky else {}, notes)
-    scored = {winner.final.name: winner.scored for winner in kept.values()}
-    if spiky:
-        test = [record.despike() for record in test]
-    comparison = compare(test, scored, board.scoring.horizon, warmup)
+    scoring = Scoring(horizon or (None if first.inputs else 1), spread, probe)
+    board = Board(folds_of(sample, settling, reach.folds), scoring, n_jobs)
+    board.is_brief = effort == "quick" or sum(r.u.size + r.y.size for r in sample) < _BRIEF
+    selection = Selection(board, plant, reach, wanted, seed)
+
+    # Spikes are looked for again in the rest of the data, unless the plant is known to make them.
+    may_spike = has_spikes or not suspects.count
+    stages = [_stage(own, settling, may_spike, has_spikes) for own in ([work, records] if aside else [work])]
+    kept = _run(selection, stages)
+    if stages[-1].options:
+        notes.append("The outputs have spikes, so the refits use the robust loss.")
+
+    if warmup is None:
+        warmup = usual_warmup(test, max(plant.delays, default=0))
+        warmup = max(warmup, aside.lead(records)) if aside else warmup
+    test = aside.with_lead(records, warmup) if aside else test
+    scored = {winner.final.name: winner.scored.model for winner in kept.values()}
+    horizon, odd, on_all = board.scoring.horizon, Suspects(test), None
+    if may_spike and odd.count and not odd.explained_by(kept["best"].scored.model):
+        test, on_all = odd.removed(), compare(test, scored, horizon, warmup)
+    comparison = compare(test, scored, horizon, warmup)
+    where = "the validation data" if aside is None else "the stretch that was set aside"
+    verdict = Verdict(selection, kept, comparison, test, where)
     return Study(
+        status=verdict.status,
+        doubts=verdict.doubts,
         best=kept["best"].final,
+        single=kept["single"].final,
         linear=kept["linear"].final,
         models={winner.final.name: winner.final for winner in kept.values()},
         scored=scored,
         comparison=comparison,
-        table=candidate_table(kept, comparison, board),
-        verdict=(*verdict_of(kept, comparison, board, validation is None), *notes),
+        table=candidate_table(selection, kept, comparison),
+        verdict=(*verdict.sentences(on_all), *notes),
         code=(
             "import sysid_nn as sn\n\n"
             f"# data = sn.read(path, inputs={list(first.inputs)}, outputs={list(first.outputs)})\n"
@@ -224,76 +164,17 @@ def identify(
         ),
         estimation=work,
         validation=test,
-        horizon=board.scoring.horizon,
+        horizon=horizon,
         warmup=warmup,
     )
 
 
 def _families(families: Collection[str] | None) -> list[Any]:
     wanted = FAMILIES if families is None else families
-    listed = list(wanted) if np.iterable(wanted) and not isinstance(wanted, str) else [wanted]
+    listed = list(wanted) if hasattr(wanted, "__iter__") and not isinstance(wanted, str) else [wanted]
     for family in listed:
         one_of("A family", family, (*FAMILIES, "linear"))
     return listed
-
-
-def _checked_warmup(warmup: int | None, sample: list[Data], test: list[Data]) -> int:
-    """Return the warm-up, once it is clear that the test records can be scored with it."""
-    aligned([sample[0], *test])
-    if not all(record.outputs for record in test):
-        raise DataError("The validation data has no output to score. Give it a y.")
-    shortest = min(max(map(len, test)), max(map(len, sample)) // 4)
-    warmup = min(20, shortest // 3) if warmup is None else whole_number("warmup", warmup)
-    if warmup >= shortest:
-        raise SettingError(
-            f"A warm-up of {warmup} leaves nothing to score. Keep it below {shortest}."
-        )
-    return warmup
-
-
-def _plant(
-    work: list[Data], sample: list[Data], feedthrough: bool | None, is_long: bool, notes: list[str]
-) -> Plant:
-    """Return what the data says of the plant before any fit; what narrows the search is noted."""
-    first, controlled = sample[0], fed_back(sample)
-    plant = Plant(
-        n_inputs=len(first.inputs),
-        n_outputs=len(first.outputs),
-        delays=input_delays(sample),
-        least_delays=tuple(int(reacts or feedthrough is False) for reacts in controlled),
-        in_closed_loop=any(controlled),
-        is_long=is_long,
-        is_step_test=is_step_test(work),
-    )
-    if plant.in_closed_loop:
-        notes.append(
-            f"The outputs act back on {quoted(compress(first.inputs, controlled))}, as in closed "
-            "loop. A model that learns the controller can then beat the plant itself, so a direct "
-            "term was ruled out there, and the final choice went by the part of each candidate's "
-            "errors that their own past does not predict."
-        )
-    if plant.is_step_test:
-        notes.append("The data is a step test, so only process models were tried.")
-    return plant
-
-
-def _run(
-    selection: Selection,
-    work: list[Data],
-    records: list[Data],
-    options: dict[str, Any],
-    notes: list[str],
-) -> dict[str, Winner]:
-    """Search, and refit the winners with these options; an interruption of either is noted."""
-    with selection.board.progress:
-        selection.run()
-        if selection.interrupted:
-            notes.append("The search was interrupted; this is the best that it had found.")
-        try:
-            return winners(selection, work, records, options)
-        except KeyboardInterrupt:
-            notes.append("The refit was interrupted, so each model has seen only one fold's data.")
-            return winners(selection, work, records, None)
 
 
 def _jobs(workers: int | None) -> int:
@@ -303,57 +184,33 @@ def _jobs(workers: int | None) -> int:
     return -1 if workers is None else whole_number("workers, unless negative,", workers, 1)
 
 
-def prepared(records: Sequence[Data]) -> tuple[list[Data], list[str]]:
-    """Return the records with their channels in one order and no idle input, and notes on that."""
-    first, notes = records[0], []
-    pairs = aligned(records)
-    u = np.concatenate([u for u, _ in pairs])
-    if len(u) < _FEWEST_SAMPLES:
-        raise DataError(
-            f"The data has {len(u)} samples, but a search needs {_FEWEST_SAMPLES}. "
-            "Use a longer record, or call an estimator such as arx."
-        )
-    kept = np.array([len(np.unique(column[~np.isnan(column)])) > 1 for column in u.T], dtype=bool)
-    # Unnamed channels match by position, so none of those can be left out.
-    if not (kept.any() and first.input_channels.named):
-        kept[:] = True
-    names = np.array(first.inputs, dtype=object)
-    if not kept.all():
-        notes.append(f"The input {quoted(names[~kept])} never changes, and was left out.")
-    for copy, sources in copied_columns(u).items() if first.input_channels.named else ():
-        notes.append(f"The input {copy_sentence(first.inputs, copy, sources)}, and was left out.")
-        kept[copy] = False
-    channels = {"inputs": names[kept].tolist()} if first.input_channels.named else {}
-    channels |= {"outputs": list(first.outputs)} if first.output_channels.named else {}
-    alike = [
-        r.replace(u=u[:, kept], y=y, **channels) for r, (u, y) in zip(records, pairs, strict=True)
-    ]
-    Experiments.of(alike)
-    return alike, notes
+def _check_scorable(
+    work: list[Data], test: list[Data], warmup: int | None, horizon: int | None
+) -> None:
+    """Refuse, before any fit, what could not be scored afterwards."""
+    aligned([work[0], *test])
+    if not all(record.outputs for record in test) or all(np.isnan(r.y).all() for r in test):
+        raise DataError("The validation data has no output to score. Give it a y.")
+    shortest = min(max(map(len, test)), max(map(len, work)) // 4)
+    for name, count in (("warm-up", warmup), ("horizon", horizon)):
+        if count and count >= shortest:
+            raise SettingError(f"A {name} of {count} leaves nothing to score. Keep it below {shortest}.")
 
 
-def input_delays(records: Sequence[Data]) -> tuple[int, ...]:
-    """Return each input's delay in samples; 1 if the data cannot tell."""
-    try:
-        return tuple(np.atleast_1d(delayest(records)).tolist()) if records[0].inputs else ()
-    except DataError:
-        return (1,) * len(records[0].inputs)
+def _stage(records: list[Data], warmup: int, may_spike: bool, has_spikes: bool) -> Stage:
+    """Return the refit on these records: with the robust loss, and scored without any spikes."""
+    suspects = Suspects(records)
+    if not (has_spikes or (may_spike and suspects.are_spikes())):
+        return Stage(Fold.whole(records, warmup), {})
+    return Stage(Fold.whole(suspects.removed(), warmup)._replace(given=records), {"loss": "robust"})
 
 
-def fed_back(records: Sequence[Data]) -> tuple[bool, ...]:
-    """Return for each input whether a controller passes the outputs' noise on to it."""
-    return tuple(controlled_inputs(Experiments.of(records).segments, _UNFORESEEN).tolist())
-
-
-def is_step_test(records: Sequence[Data]) -> bool:
-    """Return whether the inputs of one or two records switch at most twice, between two levels."""
-    for record in records:
-        u = record.u[complete_rows(record.u)]
-        if not u.size:
-            return False
-        from_middle = u - (u.min(axis=0) + u.max(axis=0)) / 2
-        between = np.abs(from_middle) < 0.3 * np.ptp(u, axis=0)
-        switches = np.diff(from_middle > 0, axis=0).sum(axis=0)
-        if (between.mean(axis=0) > 0.02).any() or (switches > 2).any():
-            return False
-    return len(records) <= 2
+def _run(selection: Selection, stages: list[Stage]) -> Mapping[str, Winner]:
+    """Search, and refit the winners; if that is interrupted, they stay as on the first fold."""
+    with selection.board.progress:
+        selection.run()
+        try:
+            return winners(selection, stages)
+        except KeyboardInterrupt:
+            selection.interrupted = True
+            return winners(selection, [])

@@ -1,143 +1,85 @@
-"""Candidates on folds of the data: fitted in parallel, checked on new input, and scored."""
+"""Candidates on folds of the data: fitted in parallel, checked on new input, and run."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 from joblib import Parallel, delayed
 
-from sysid_nn.analysis.compare import compare
-from sysid_nn.base.arrays import Array, rows_between, spread_out, stretches
+from sysid_nn.base.arrays import Array, mean_of_known
 from sysid_nn.base.process import no_progress_bars, progress_bar
 from sysid_nn.core.model import Model
 from sysid_nn.data.record import Data
 from sysid_nn.fit.probe import Probe
-from sysid_nn.fit.score import Score, held_out, size_of
-from sysid_nn.select.candidates import LONG, Recipe
+from sysid_nn.fit.score import Score
+from sysid_nn.select.candidates import Recipe
+from sysid_nn.select.loss import Loss, Outcome
+from sysid_nn.select.splits import Fold
 
-_SET_ASIDE = 0.2
-# Candidates are tried on at most this much of a record.
-_MOST_SAMPLES = 16_000
-
-
-class Fold(NamedTuple):
-    """Records with some outputs hidden, and the hidden stretches as records of their own."""
-
-    training: list[Data]
-    held_out: list[Data]
-
-
-def set_aside(records: Sequence[Data]) -> tuple[list[Data], list[Data]]:
-    """Return all but the last fifth of the samples, and that fifth."""
-    lengths = list(map(len, records))
-
-    def between(start: int, stop: int) -> list[Data]:
-        pieces = map(Data.__getitem__, records, rows_between(lengths, start, stop))
-        return [piece for piece in pieces if len(piece)]
-
-    cut = round((1 - _SET_ASIDE) * sum(lengths))
-    return between(0, cut), between(cut, sum(lengths))
-
-
-def sample_of(records: Sequence[Data]) -> list[Data]:
-    """Return the records, or four evenly spread stretches of long ones."""
-    lengths = list(map(len, records))
-    if sum(lengths) <= _MOST_SAMPLES:
-        return list(records)
-    spans = spread_out(lengths, 4, _MOST_SAMPLES)
-    return [record[rows] for record, own in zip(records, spans, strict=True) for rows in own]
-
-
-def folds_of(records: Sequence[Data], warmup: int, most: int) -> list[Fold]:
-    """Return up to `most` folds, each hiding two eighths of the outputs, far apart.
-
-    The inputs all stay, so a slow plant's state is carried through a hidden stretch in training.
-    Each held-out record begins `warmup` samples early where it can, so that all of it is scored.
-    """
-    total, folds = sum(map(len, records)), []
-    # Short stretches would flatter a drifting model, so a short record hides whole quarters.
-    for fold in range(1 if total > LONG else most):
-        training, pieces = [], []
-        masks = held_out([record.y for record in records], fold, 1 + (total >= 16 * warmup))
-        for record, (hidden,) in zip(records, map(np.transpose, masks), strict=True):
-            if not hidden.all():
-                training.append(record.replace(y=np.where(hidden[:, None], np.nan, record.y)))
-            held = (record[max(rows.start - warmup, 0) : rows.stop] for rows in stretches(hidden))
-            pieces += [piece for piece in held if len(piece) > warmup]
-        folds.append(Fold(training, pieces))
-    return folds
+# A plant forgets its state if that shrinks by more than this logarithm over the record.
+FORGETS = -8.0
 
 
 @dataclass(frozen=True, eq=False)
 class Scoring:
-    """How data is run: free (`horizon` None) or k steps ahead, after a warm-up.
+    """How data is run: free (`horizon` None) or k steps ahead; and the new inputs to `probe` with.
 
     Errors are in units of each output's `spread`.
     """
 
     horizon: int | None
-    warmup: int | None
     spread: Array
+    probe: Probe | None
 
     def __str__(self) -> str:
         return "free-run simulation" if self.horizon is None else f"{self.horizon}-step prediction"
 
-    def errors(self, model: Model, records: Sequence[Data]) -> Array:
-        """Return model minus measurement: NaN where nothing is scored, inf if it diverged."""
-        result = compare(records, model, self.horizon, self.warmup)
-        (response,) = result.responses.values()
-        errors = np.where(np.isnan(response), np.inf, response) - result.measured
-        return np.where(result.scored[:, None], errors / self.spread, np.nan)
+    def errors(self, model: Model, fold: Fold) -> list[Array]:
+        """Return each record's model minus measurement: NaN if not scored, inf if it diverged."""
+        errors = []
+        shown = fold.training if self.horizon is None else fold.records
+        for record, y in zip(shown, fold.targets, strict=True):
+            outputs = model.respond(record, self.horizon, None).outputs
+            left = np.where(np.isfinite(outputs), outputs - record.y, np.nan)
+            level = mean_of_known(left)
+            if self.horizon is None and (2 * level**2 > mean_of_known(left**2)).any():
+                # The state was bent to make up for this run's zero.
+                outputs = model.respond(record.replace(y=record.y + level), None, None).outputs
+            errors.append((np.where(np.isnan(outputs), np.inf, outputs) - y) / self.spread)
+        return errors
 
 
 class Trial(NamedTuple):
-    """A fitted candidate: its held-out `errors`, the size of those that it was fitted to, and its
-    scaled `response` to the probe. The last two are taken for a net only.
-    """
+    """A fitted candidate, its `outcome` on the fold, and its scaled `response` to the probe."""
 
     model: Model
-    errors: Array
-    misfit: float
+    outcome: Outcome
     response: Array
 
 
-def run_trial(recipe: Recipe, fold: Fold, scoring: Scoring, probe: Probe | None) -> Trial | str:
-    """Fit a candidate, and score it on what the fold holds out; or return why it is out."""
-    nothing: Array = np.zeros((0, len(scoring.spread)))
-    misfit, response = np.nan, nothing
+@np.errstate(all="ignore")
+def run_trial(recipe: Recipe, fold: Fold, scoring: Scoring) -> tuple[Model, list[Array], Array] | str:
+    """Return a candidate's model, errors and response to the probe; or why it is out."""
+    probe, response = scoring.probe, np.zeros((0, len(scoring.spread)))
     try:
         with no_progress_bars():
-            model = recipe.fit(fold.training)
-        if recipe.is_nonlinear:
-            misfit = _misfit(recipe, model, fold.training, scoring)
-        if recipe.complexity == 1 and probe is not None and growth(model, fold.training) > 1:
-            return "is unstable"
-        if recipe.is_nonlinear and probe is not None:
-            if not probe.allows(response := probe.response(model)):
+            model = recipe.fit(fold.given or fold.training)
+        if probe is not None:
+            if recipe.complexity == 1 and growth(model, max(fold.records, key=len)) > 1:
+                return "is unstable"
+            if not probe.allows(response := probe.response(model)) and recipe.is_nonlinear:
                 return "blew up on new input"
-            response = response / scoring.spread
-        errors = scoring.errors(model, fold.held_out) if fold.held_out else nothing
+            response = (response - response.mean(axis=0)) / scoring.spread
+        errors = scoring.errors(model, fold)
     except Exception as error:  # One candidate's fault must not end the search.
         return f"failed: {error}"
-    if np.isinf(errors).any() or np.isinf(misfit):
-        return "diverged"
-    return Trial(model, errors, misfit, response)
+    return "diverged" if any(np.isinf(own).any() for own in errors) else (model, errors, response)
 
 
-def growth(linear: Model, records: Sequence[Data]) -> float:
-    """Return the logarithm of what a linear model's slowest mode grows by over a record."""
-    radius = linear._radius(records[0].dt)
-    return float(max(map(len, records)) * np.log(radius + 1e-9))
-
-
-def _misfit(recipe: Recipe, model: Model, records: Sequence[Data], scoring: Scoring) -> float:
-    """Return a net's free-run error on its own data; all are level where that says nothing."""
-    if scoring.horizon is not None or model.training is None:
-        return 1.0
-    if recipe.options.get("integrating"):  # Its training error is that of the increments.
-        return size_of(replace(scoring, warmup=None).errors(model, records))
-    return float(np.mean(model.training.rmse / scoring.spread))
+def growth(linear: Model, *records: Data) -> float:
+    """Return the logarithm of what a linear model's slowest mode grows by over some records."""
+    return float(sum(map(len, records)) * np.log(linear._radius(records[0].dt) + 1e-9))
 
 
 @dataclass(eq=False)
@@ -154,37 +96,42 @@ class Entry:
         models = [m for t in self.trials[:1] for m in getattr(t.model, "members", [t.model])]
         return sum(model.training.parameters for model in models if model.training)
 
-    def score(self, n_folds: int | None = None) -> Score:
-        """Return its held-out errors on the first folds."""
-        return Score(*(trial.errors for trial in self.trials[:n_folds]))
+    @property
+    def lingers(self) -> bool:
+        """Whether it is a linear model that a whole run does not make forget its start."""
+        models = (t for t in self.trials if self.recipe.complexity == 1)
+        return any(growth(t.model, max(t.outcome.fold.records, key=len)) > FORGETS for t in models)
+
+    def score(self, loss: Loss, n_folds: int | None = None) -> Score:
+        """Return its held-out losses on the first folds."""
+        return Score(*(trial.outcome.under(loss).held for trial in self.trials[:n_folds]))
 
     def fit(self, n_folds: int | None = None) -> float:
-        """Return its score as a percent fit."""
-        return 100 * (1 - self.score(n_folds).size)
-
-
-def ranked(entries: Iterable[Entry], n_folds: int) -> list[Entry]:
-    """Return those that are sound on this many folds, best first."""
-    sound = [entry for entry in entries if len(entry.trials) >= n_folds and not entry.failure]
-    return sorted(sound, key=lambda entry: entry.score(n_folds).size)
+        """Return the percent fit of its plain held-out errors."""
+        return 100 * (1 - self.score(Loss.PLAIN, n_folds).size)
 
 
 class Board:
-    """Tries candidates on the folds, each only once. A `brief` search prefers threads."""
+    """Tries candidates on the folds, each only once, and ranks them by its `loss`.
 
-    def __init__(
-        self,
-        folds: Sequence[Fold],
-        scoring: Scoring,
-        probe: Probe | None,
-        workers: int,
-        brief: bool,
-    ) -> None:
-        self.folds, self.scoring, self.probe = list(folds), scoring, probe
+    While it is `brief` it prefers threads: starting processes takes as long as a brief search.
+    """
+
+    def __init__(self, folds: Sequence[Fold], scoring: Scoring, workers: int) -> None:
+        self.folds, self.scoring, self._workers = list(folds), scoring, workers
         self.entries: dict[str, Entry] = {}
+        self.loss, self.is_brief = Loss.PLAIN, True
         self.progress = progress_bar("searching", "fit", total=0)
-        # Starting processes takes as long as the whole of a brief search.
-        self._workers, self._prefer = workers, "threads" if brief else None
+
+    def size(self, entry: Entry, n_folds: int | None = None) -> float:
+        """Return a candidate's held-out loss."""
+        return entry.score(self.loss, n_folds).size
+
+    def ranked(self, n_folds: int, entries: Iterable[Entry] | None = None) -> list[Entry]:
+        """Return those that are sound on this many folds, best first."""
+        given = self.entries.values() if entries is None else entries
+        sound = [entry for entry in given if len(entry.trials) >= n_folds and not entry.failure]
+        return sorted(sound, key=lambda entry: self.size(entry, n_folds))
 
     def run(self, recipes: Iterable[Recipe], n_folds: int | None = None) -> list[Entry]:
         """Try these on the first folds, where not done before; return the survivors, best first."""
@@ -197,10 +144,10 @@ class Board:
                 entry.failure = entry.failure or outcome
             elif not entry.failure:
                 entry.trials.append(outcome)
-            if not self.progress.disable and (leaders := ranked(self.entries.values(), 1)):
+            if not self.progress.disable and (leaders := self.ranked(1)):
                 best = leaders[0]
                 self.progress.set_postfix_str(f"best so far {best.fit(1):.1f}%: {best.recipe.name}")
-        return ranked(entries, len(folds))
+        return self.ranked(len(folds), entries)
 
     def fit_each(self, jobs: Sequence[tuple[Recipe, Fold]]) -> Iterator[Trial | str]:
         """Yield the outcomes of recipes on folds, in order, as the workers finish them."""
@@ -208,11 +155,11 @@ class Board:
         parallel = Parallel(
             self._workers,
             return_as="generator",
-            prefer=self._prefer,
+            prefer="threads" if self.is_brief else None,
             batch_size=1,
             max_nbytes=None,
         )
-        calls = [delayed(run_trial)(*job, self.scoring, self.probe) for job in jobs]
-        for outcome in parallel(calls) if calls else ():
+        calls = [delayed(run_trial)(*job, self.scoring) for job in jobs]
+        for found, (_, fold) in zip(parallel(calls) if calls else (), jobs, strict=True):
             self.progress.update()
-            yield outcome
+            yield found if isinstance(found, str) else Trial(found[0], Outcome(fold, found[1]), found[2])
