@@ -24,6 +24,7 @@ def measured(folder, name, effort, seeds):
         best, single = (sn.compare(data.val, m, study.horizon, warmup) for m in (study.best, study.single))
         runs.append((study, *(t.to_numpy().mean() for t in (best.fit, best.rmse, single.fit)), seconds))
     studies, fits, errors, singles, times = zip(*runs, strict=True)
+    print(name, np.round(fits, 1), np.round(singles, 1), [s.best.name[:18] for s in studies])  # TMP
     return {
         "record": name,
         "winner": studies[0].best.name,

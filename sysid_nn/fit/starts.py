@@ -204,13 +204,19 @@ class _Held(OutputError[Form]):
         excess = weight * (now - self._limit)
 
         def quadratic() -> NormalEquations:
-            moved = [radius(each) for each in parameters + 1e-7 * np.eye(len(parameters))]
-            slopes, normal = weight * (np.array(moved) - now) / 1e-7, point.quadratic()
+            slopes, normal = weight * self._radius_slopes(parameters, now), point.quadratic()
             gradient = normal.gradient + excess * np.pad(slopes, (0, len(x) - len(slopes)))
             shared = normal.shared + np.outer(slopes, slopes)
             return replace(normal, shared=shared, gradient=gradient)
 
         return Point(point.cost + 0.5 * excess**2, quadratic)
+
+    def _radius_slopes(self, parameters: Array, now: float) -> Array:
+        """A structure with hundreds of parameters gives its own."""
+        if exact := getattr(self.dynamics, "radius_slopes", None):
+            return exact(parameters)
+        moved = map(self.dynamics.radius, parameters + 1e-7 * np.eye(len(parameters)))
+        return (np.fromiter(moved, float) - now) / 1e-7
 
 
 def within(time_constants: float, solve: Solve) -> Solve:

@@ -143,6 +143,14 @@ class Innovations:
         """Return the magnitude of A's slowest pole."""
         return self.model(parameters).radius
 
+    def radius_slopes(self, parameters: Array) -> Array:
+        """Return the gradient of that magnitude."""
+        poles, modes = np.linalg.eig(self.model(parameters).A)
+        k, slopes = np.abs(poles).argmax(), np.zeros(self.table.shape)
+        of_pole = np.outer(np.linalg.pinv(modes)[k], modes[:, k])
+        slopes[: len(poles), : len(poles)] = (of_pole * np.exp(-1j * np.angle(poles[k]))).real
+        return slopes[self.free]
+
     def transition(self, parameters: Array) -> tuple[Array, Callable[[Array], Array]]:
         """Return `A - K C`, and what turns a gradient in that into one in the parameters."""
         m = self.model(parameters)

@@ -157,6 +157,16 @@ class Plant(NamedTuple):
         """Whether the outputs act back on any input."""
         return any(self.controlled)
 
+    @property
+    def fits_in_states(self) -> bool:
+        """Whether a state-space model could make up its shortest delay."""
+        return min(self.delays) <= _MOST_STATES_OF_DELAY
+
+    @property
+    def feedthrough(self) -> dict[str, bool]:
+        """The option that rules out such a model's direct term, if need be."""
+        return {"feedthrough": False} if any(self.least_delays) else {}
+
     def nk(self, earlier: int = 0) -> Any:
         """Return the delays as an order, moved `earlier` by some samples."""
         return self._as_order([delay - earlier for delay in self.delays])
@@ -171,7 +181,7 @@ class Plant(NamedTuple):
         return delays if len(set(delays)) > 1 else delays[0]
 
 
-def polynomial_candidates(plant: Plant, effort: Effort) -> Iterator[Recipe]:
+def quick_linear_candidates(plant: Plant, effort: Effort) -> Iterator[Recipe]:
     """Yield the linear models that are quick to fit."""
     orders = _ORDERS[effort.level]
     if not plant.n_inputs:
@@ -184,6 +194,8 @@ def polynomial_candidates(plant: Plant, effort: Effort) -> Iterator[Recipe]:
         if effort.level:
             yield from (recipe("oe", n + 2, n, plant.nk(earlier=2)) for n in orders)
             yield recipe("armax", 2, 2, 2, plant.nk())
+        if plant.fits_in_states:
+            yield recipe("n4sid", **plant.feedthrough)
 
 
 def noise_models(plant: Plant, effort: Effort) -> Iterator[Recipe]:
@@ -192,18 +204,18 @@ def noise_models(plant: Plant, effort: Effort) -> Iterator[Recipe]:
     yield recipe("bj", 3, 2, 2, 2, plant.nk(earlier=1))
 
 
-def other_linear_candidates(plant: Plant, order: int, effort: Effort) -> Iterator[Recipe]:
-    """Yield a FIR model and state-space ones, given the order of the best polynomial model."""
+def other_linear_candidates(plant: Plant, orders: Sequence[int], effort: Effort) -> Iterator[Recipe]:
+    """Yield a FIR model and state-space ones, given the orders that quicker models found."""
     soonest = max(min(plant.delays) - _MOST_STATES_OF_DELAY, *plant.least_delays)
     yield recipe("impulseest", **({"nk": soonest} if soonest else {}), disturbance=False)
-    if min(plant.delays) <= _MOST_STATES_OF_DELAY:
-        direct = {"feedthrough": False} if any(plant.least_delays) else {}
-        yield recipe("n4sid", **direct)
-        # Several paths share the states, so no polynomial's order tells how many they need.
-        is_wide = effort.level + (plant.n_inputs * plant.n_outputs > 1) > 1
-        orders = _ORDERS[effort.level] if is_wide else (order,)
-        given = [()] * (effort.level > 0) + [(n,) for n in orders]
-        yield from (recipe("ssest", *own, **direct, disturbance=False) for own in given)
+    given: list[tuple[int, ...]] = [(orders[0],)]
+    if effort.level and plant.n_inputs * plant.n_outputs > 1:
+        # Several paths share the states. Left to choose, ssest would try dozens of them.
+        given = [(n,) for n in sorted({*_ORDERS[effort.level][1:], *(min(n, 12) for n in orders)})]
+    if effort.level > (plant.n_inputs * plant.n_outputs > 1):
+        given.append(())
+    for own in given if plant.fits_in_states else ():
+        yield recipe("ssest", *own, **plant.feedthrough, disturbance=False)
 
 
 def nonlinear_candidates(

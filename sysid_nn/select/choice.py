@@ -19,8 +19,8 @@ from sysid_nn.select.trial import Entry, Trial
 # Ratios of loss: within which the simpler kind wins, and within which size alone decides.
 _LEVEL, _TIE = 1.02, 1.005
 _KEPT, _FEWEST, _MOST = 0.6, 3, 8
-# Ratios of loss: to the closest fit, and to the best candidate's held-out one.
-_CLOSE, _GOOD = 1.1, 1.25
+# Ratios of loss on a net's own data: one that is close to another, and one that is far below.
+_CLOSE, _FAR = 1.2, 2.5
 # A distance between responses to a new input that matters, over the loss that the members leave.
 _NOTABLE = 0.5
 # The handicap of a net for each of its family that is ahead of it.
@@ -90,20 +90,20 @@ def promising(nets: Sequence[Entry], count: int, loss: Loss) -> list[Entry]:
 
 
 class Committee(NamedTuple):
-    """Judges nets by the held-out `loss` of the best `linear` model and of the `best` net."""
+    """Judges nets by their `loss`, beside that of the best `linear` model on held-out data."""
 
     loss: Loss
     linear: float
-    best: float
 
     def misfit(self, trial: Trial) -> float:
         """Return a net's loss on its own data."""
         return trial.outcome.under(self.loss).kept
 
     def fitting(self, trials: Sequence[Trial]) -> list[int]:
-        """Return the positions of those that are nearer to the closest fit than to a linear one."""
-        least = min(map(self.misfit, trials), default=0.0)
-        bar = max(_CLOSE * least, min(np.sqrt(least * self.linear), _GOOD * self.best))
+        """Return the positions of the closest fits; none that stuck nearer to the linear model."""
+        misfits = sorted(map(self.misfit, trials)) or [0.0]
+        enough = min(misfits[:_FEWEST][-1], np.sqrt(misfits[0] * self.linear))
+        bar = max(_CLOSE * misfits[0], enough)
         return [k for k, trial in enumerate(trials) if self.misfit(trial) <= bar]
 
     def members(self, trials: Sequence[Trial]) -> list[int]:
@@ -120,6 +120,14 @@ class Committee(NamedTuple):
         doubt = np.mean(distances(members)) / np.sqrt(len(members))
         left = np.mean(list(map(self.misfit, members)))
         return len(members) >= _FEWEST and bool(doubt <= _NOTABLE * left)
+
+    def outfits(self, mean: Entry) -> bool:
+        """Return whether an ensemble fits far closer than the linear model, and is no worse else.
+
+        Where each stretch shows something of its own, no held-out one can reward having learnt it.
+        """
+        own = np.mean(list(map(self.misfit, mean.trials)))
+        return bool(_FAR * own < self.linear and mean.score(self.loss).size < _CLOSE * self.linear)
 
     def stands_for(self, single: Trial, mean: Trial) -> bool:
         """Return whether one net is as good as the mean, on their data and on new input."""

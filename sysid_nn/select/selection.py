@@ -8,6 +8,7 @@ import numpy as np
 
 from sysid_nn.errors import DataError
 from sysid_nn.linear.arx import arx
+from sysid_nn.linear.statespace import StateSpaceModel
 from sysid_nn.select.candidates import (
     CONSTANT,
     GLANCE,
@@ -16,7 +17,7 @@ from sysid_nn.select.candidates import (
     Recipe,
     affordable,
     other_linear_candidates,
-    polynomial_candidates,
+    quick_linear_candidates,
     neighbours,
     noise_models,
     nonlinear_candidates,
@@ -67,19 +68,20 @@ class Selection:
         board = self.board
         if self._is_unstable():
             self._rank_by_prediction()
-        linear = self._glance_at_polynomials()
+        linear = self._glance_at_quick_linear()
         model, probe = linear.trials[0].model, board.scoring.probe
         if probe and growth(model, *board.folds[0].records) > FORGETS:
             board.scoring, self.integrates = replace(board.scoring, probe=probe.widened_by(model)), True
-            if linear.score(Loss(is_misfit=True, integrates=True), 1).size > 0.5:
+            is_poor = linear.score(Loss(is_misfit=True, integrates=True), 1).size > 0.5
+            if is_poor and beats(linear, board.entries[CONSTANT.name], board.loss):
                 self._rank_by_prediction()
-                linear = self._glance_at_polynomials()
+                linear = self._glance_at_quick_linear()
         # Nothing can improve on an exact fit.
         glances = [] if self.plant.is_step_test or linear.fit(1) > 99.999 else self._glances()
         pilots = self._fly_pilots(glances)
         is_decided = bool(pilots) and _HOPELESS * board.size(pilots[0], 1) < board.size(linear, 1)
         self._glance_at_other_linear(is_decided)
-        linear = simplest_level([e for e in board.ranked(1) if not e.recipe.is_nonlinear], board.loss)
+        linear = next(entry for entry in board.ranked(1) if not entry.recipe.is_nonlinear)
         if glances and (not pilots or self._promise_more(pilots, linear)):
             board.is_brief = not self.effort.level
             self._glance_at_nets(glances, pilots)
@@ -119,10 +121,10 @@ class Selection:
             facts = board.scoring.spread, self.plant.in_closed_loop, self.integrates
             board.loss = loss_for(outcomes, *facts)
 
-    def _glance_at_polynomials(self) -> Entry:
+    def _glance_at_quick_linear(self) -> Entry:
         """Return the simplest of the best quick linear models on the first fold."""
         board, plant = self.board, self.plant
-        tried = board.run([CONSTANT, *polynomial_candidates(plant, self.effort)], 1)
+        tried = board.run([CONSTANT, *quick_linear_candidates(plant, self.effort)], 1)
         if not tried:
             reason = board.entries[CONSTANT.name].failure.removeprefix("failed: ")
             raise DataError(f"No model could be scored on held-out data. {reason}")
@@ -155,7 +157,9 @@ class Selection:
         board, plant = self.board, self.plant
         if plant.n_inputs and not plant.is_step_test:
             effort = self.effort._replace(level=0) if is_decided else self.effort
-            recipes = list(other_linear_candidates(plant, self._order(), effort))
+            models = (entry.trials[0].model for entry in self.best_of(1))
+            found = [len(model.A) for model in models if isinstance(model, StateSpaceModel)]
+            recipes = list(other_linear_candidates(plant, [self._order(), *found], effort))
             is_disturbed = board.loss.laws is not None and not board.loss.is_misfit
             tried = board.run([recipe.twin() for recipe in recipes] if is_disturbed else recipes, 1)
             if board.loss.is_misfit and not is_decided:
@@ -208,7 +212,8 @@ class Selection:
         if not self._promise_more(nets, linear):
             nets = []
         is_decided = bool(nets) and _HOPELESS * board.size(nets[0], 1) < board.size(linear, 1)
-        own = [entry for entry in self.best_of(1)[: 2 if is_decided else effort.finalists]]
+        own = self.best_of(1)[: 2 if is_decided else effort.finalists]
+        own = [entry for entry in own if not beats(own[0], entry, board.loss)]
         own += [simplest_level(self.best_of(1), board.loss)] if own else []
         own += [e for e in self.best_of(2)[:1] if not own or not beats(own[0], e, board.loss)]
         depth = 1 if is_decided else len(board.folds)
@@ -238,7 +243,7 @@ class Selection:
         pool = promising(useful, self.effort.members, board.loss)
         if len(pool) + len(unlucky) < 2:
             return
-        self.committee = committee = Committee(board.loss, board.size(linear, self._depth), best)
+        self.committee = committee = Committee(board.loss, board.size(linear, self._depth))
         by_fold = zip(*(net.trials for net in pool), strict=True)
         trials = [mean_of([own[k] for k in committee.members(own)]) for own in by_fold]
         recipe = Recipe("ensemble", (*(net.recipe for net in pool), *unlucky))

@@ -143,7 +143,7 @@ class Verdict:
                 "held-out stretches of the rest. Look at the worst stretch in the report, and log "
                 "more of what happens there."
             )
-        elif is_free and self._held_out > _POOR and (loss.is_misfit or loss.laws is None):
+        elif self._plant.n_inputs and self._held_out > _POOR and (loss.is_misfit or loss.laws is None):
             yield (
                 f"The error on held-out stretches is {self._held_out:.0%} of the output's spread. "
                 "Look for a missing input, or log larger moves, or try more effort."

@@ -2,20 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sysid_nn.core.model import Model
+from sysid_nn.fit.score import size_of
+from sysid_nn.select.loss import Loss
 from sysid_nn.linear.statespace import StateSpaceModel
 from sysid_nn.nonlinear.ensemble import Ensemble
 from sysid_nn.select.candidates import CONSTANT, Recipe
-from sysid_nn.select.choice import beats, distances, mean_of, simplest_level
+from sysid_nn.select.choice import Committee, beats, distances, mean_of, simplest_level
 from sysid_nn.select.selection import Selection
 from sysid_nn.select.splits import Fold
 from sysid_nn.select.trial import Entry, Trial
 
 _SEEDS_APART = 1000
+# A distance between responses to a new input, over the held-out error or the folds' own.
+_STRAYS = 1.5
 
 
 class Winner(NamedTuple):
@@ -48,8 +53,10 @@ def winners(selection: Selection, stages: Sequence[Stage]) -> dict[str, Winner]:
     of_kind = [selection.best_of(kind) for kind in range(5)]
     linear, impulse = refits.first_sound(of_kind[1]), refits.first_sound(of_kind[2])
     single = best = None
-    if simplest_level(ranked, selection.board.loss).recipe.is_nonlinear:
-        best, single = refits.nets(of_kind[3], next(iter(of_kind[4]), None))
+    mean, committee = next(iter(of_kind[4]), None), selection.committee
+    is_outfitted = mean and committee and committee.loss.is_misfit and committee.outfits(mean)
+    if is_outfitted or simplest_level(ranked, selection.board.loss).recipe.is_nonlinear:
+        best, single = refits.nets(of_kind[3], mean)
     best = best or refits.first_sound([e for e in ranked if not e.recipe.is_nonlinear])
     best = best or refits.unrefitted(selection.board.entries[CONSTANT.name])
     kept = {"best": best, "single": single or best, "linear": linear or impulse or best}
@@ -70,15 +77,18 @@ class _Refits:
         return Winner(entry, entry.recipe, entry.trials[0], entry.trials[0].model)
 
     def first_sound(self, entries: list[Entry]) -> Winner | None:
-        """Return the simplest of the best; one that cannot be refitted gives way to the next."""
+        """Return the simplest of the best. One whose refit fails, or strays, gives way to the next."""
+        strays: list[tuple[Entry, list[_Refit]]] = []
         while entries:
             entry = simplest_level(entries, self._board.loss)
             if not self._stages:
                 return self.unrefitted(entry)
-            if winner := self._winner(entry, self._sound([entry.recipe], 0)):
+            if (scored := self._sound([entry.recipe], 0)) and _strays(entry, scored[0].trial):
+                strays.append((entry, scored))
+            elif winner := self._winner(entry, scored):
                 return winner
             entries = [other for other in entries if other is not entry]
-        return None
+        return next(filter(None, (self._winner(*stray) for stray in strays)), None)
 
     def nets(self, singles: list[Entry], mean: Entry | None) -> tuple[Winner | None, Winner | None]:
         """Return the best net or ensemble, and the best net."""
@@ -87,25 +97,37 @@ class _Refits:
             single = self.first_sound(singles[:1] if mean and self._stages else singles)
         if single or not (mean and committee):
             return single, single
-        members: list[_Refit] = []
-        pool: list[_Refit] = []
-        for turn in range(1 + self._rounds):
-            pool += self._sound([r.reseeded(_SEEDS_APART * turn) for r in mean.recipe.orders], 0)
-            members = [pool[k] for k in committee.members([fit.trial for fit in pool])]
-            if members and committee.agree([fit.trial for fit in members]):
-                break
+        members, origins = self._members(mean.recipe.orders, committee)
         if not (best := self._winner(mean, members)):
             return None, None
         for k in np.argsort(distances([fit.trial for fit in members]), kind="stable"):
-            if single := self._winner(self._entry_of(members[k].recipe, mean), [members[k]]):
+            entry = self._board.entries[origins[members[k].recipe.name].name]
+            if single := self._winner(mean if entry.failure else entry, [members[k]]):
                 break
-        return (single if single and committee.stands_for(single.scored, best.scored) else best), single
+        is_enough = single and committee.stands_for(single.scored, best.scored)
+        return single if is_enough else best, single
 
-    def _entry_of(self, member: Recipe, mean: Entry) -> Entry:
-        """Return the candidate that a member was reseeded from, if that has been through a fold."""
-        seeds = (r.reseeded(_SEEDS_APART * k) for k in range(1 + self._rounds) for r in mean.recipe.orders)
-        origin = mean.recipe.orders[[r.name for r in seeds].index(member.name) % len(mean.recipe.orders)]
-        return mean if (entry := self._board.entries[origin.name]).failure else entry
+    def _members(
+        self, recipes: Sequence[Recipe], committee: Committee
+    ) -> tuple[list[_Refit], dict[str, Recipe]]:
+        """Return an ensemble's members, and the recipe that each was reseeded from.
+
+        While they disagree, the closest fits are drawn again with fresh seeds.
+        """
+        pool, origins, drawn = list[_Refit](), dict[str, Recipe](), list(recipes)
+        for _ in range(1 + self._rounds):
+            seeded = []
+            for recipe in drawn:
+                seeded.append(recipe.reseeded(_SEEDS_APART * list(origins.values()).count(recipe)))
+                origins[seeded[-1].name] = recipe
+            pool += self._sound(seeded, 0)
+            trials = [fit.trial for fit in pool]
+            members = [pool[k] for k in committee.members(trials)]
+            if members and committee.agree([fit.trial for fit in members]):
+                break
+            fitting = [origins[pool[k].recipe.name] for k in committee.fitting(trials)]
+            drawn = list(islice(cycle(fitting or recipes), len(recipes)))
+        return members, origins
 
     def _winner(self, entry: Entry, scored: list[_Refit]) -> Winner | None:
         """Return one refit, or the mean of several, with the same again at the last stage."""
@@ -128,6 +150,13 @@ class _Refits:
         self._done.update(zip([(r.name, stage) for r in new], outcomes, strict=True))
         fits = ((recipe, self._done[recipe.name, stage]) for recipe in recipes)
         return [_Refit(r, t) for r, t in fits if isinstance(t, Trial) and not _gave_up(r, t)]
+
+
+def _strays(entry: Entry, refit: Trial) -> bool:
+    """Return whether a refit is too unlike the folds' models for their losses to speak for it."""
+    apart = min(size_of(refit.response - trial.response) for trial in entry.trials)
+    usual = max(entry.score(Loss.LEVELLED).size, 2 * np.mean(distances(entry.trials)))
+    return bool(apart > _STRAYS * usual + 1e-6)
 
 
 def _as_chosen(scored: _Refit) -> Recipe:
