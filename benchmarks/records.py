@@ -8,7 +8,8 @@ from common import parser, record, show
 
 import sysid_nn as sn
 from sysid_nn.select.candidates import Recipe, recipe
-from sysid_nn.select.trial import Scoring, folds_of, run_trial
+from sysid_nn.select.splits import folds_of
+from sysid_nn.select.trial import Scoring, run_trial
 
 
 class Entry(NamedTuple):
@@ -75,9 +76,12 @@ ENTRIES = {
 
 
 def held_out_error(candidate, records, warmup):
-    scoring = Scoring(None, warmup, np.ones(1))
-    trials = [run_trial(candidate, fold, scoring, None) for fold in folds_of(records, warmup, 4)]
-    return np.mean([np.inf if isinstance(t, str) else np.nanmean(t.errors**2) for t in trials])
+    squares, scoring = [], Scoring(None, np.ones(1), None)
+    for fold in folds_of(records, warmup, 4):
+        if isinstance(found := run_trial(candidate, fold, scoring), str):
+            return np.inf
+        squares.append(np.nanmean(np.concatenate(found[1])[np.concatenate(fold.hidden)] ** 2))
+    return np.mean(squares)
 
 
 def rows_of(entry, folder, seeds):

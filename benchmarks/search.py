@@ -21,10 +21,13 @@ def measured(folder, name, effort, seeds):
         start = time.perf_counter()
         study = sn.identify(data.est, data.val, effort, seed=seed)
         seconds = time.perf_counter() - start
-        best, single = (sn.compare(data.val, m, study.horizon, warmup) for m in (study.best, study.single))
-        runs.append((study, *(t.to_numpy().mean() for t in (best.fit, best.rmse, single.fit)), seconds))
+        best, single = (
+            sn.compare(data.val, m, study.horizon, warmup) for m in (study.best, study.single)
+        )
+        runs.append(
+            (study, *(t.to_numpy().mean() for t in (best.fit, best.rmse, single.fit)), seconds)
+        )
     studies, fits, errors, singles, times = zip(*runs, strict=True)
-    print(name, np.round(fits, 1), np.round(singles, 1), [s.best.name[:18] for s in studies])  # TMP
     return {
         "record": name,
         "winner": studies[0].best.name,
@@ -46,8 +49,13 @@ def logged(plant, way, seed, effort):
     seconds = time.perf_counter() - start
     again = sn.compare(case.another, study.best, study.horizon, min(study.warmup, 50) + case.delay)
     return {
-        **{"plant": plant, "way": way, "seed": seed, "winner": study.best.name},
-        **{"status": study.status, "recovered": case.recovered(study.best), "seconds": seconds},
+        "plant": plant,
+        "way": way,
+        "seed": seed,
+        "winner": study.best.name,
+        "status": study.status,
+        "recovered": case.recovered(study.best),
+        "seconds": seconds,
         "quoted": study.comparison.fit.loc[study.best.name].mean(),
         "on a new log": again.fit.to_numpy().mean(),
         "doubts": " ".join(study.doubts),
@@ -83,8 +91,12 @@ if __name__ == "__main__":
     if given.peers:
         peer = jax_fit(record(given.records, "mr_damper"), given.peers)
         show([{"one fit to the damper": "jax-sysid", **peer}])
-    cases = [(p, w) for p in given.only if p in bank.PLANTS for w in given.ways if bank.exists(p, w)]
-    if calls := [delayed(logged)(*own, seed, given.effort) for own in cases for seed in given.seeds]:
+    cases = [
+        (p, w) for p in given.only if p in bank.PLANTS for w in given.ways if bank.exists(p, w)
+    ]
+    if calls := [
+        delayed(logged)(*own, seed, given.effort) for own in cases for seed in given.seeds
+    ]:
         runs = Parallel(-1)(calls)
         for rows in [runs] * given.each + [list(summary(runs, by)) for by in ("plant", "way")]:
             show(rows)

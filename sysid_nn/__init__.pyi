@@ -84,7 +84,7 @@ from .nonlinear.nlwh import nlwh as nlwh
 from .nonlinear.regress import StaticFunction as StaticFunction
 from .nonlinear.regress import regress as regress
 from .optimize.least_squares import least_squares as least_squares
-from .report import write_report as write_report
+from .report.page import write_report as write_report
 from .select.identify import Study as Study
 from .select.identify import identify as identify
 

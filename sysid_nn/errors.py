@@ -3,10 +3,7 @@
 from collections.abc import Callable, Collection
 from functools import wraps
 from numbers import Integral, Real
-from typing import Any, ParamSpec, TypeVar
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+from typing import Any
 
 # Levenberg-Marquardt holds about five square matrices of this size, which makes 1 GB.
 MOST_UNKNOWNS = 5000
@@ -54,7 +51,9 @@ def plain(value: Any) -> Any:
     return value.item() if is_scalar and value.dtype.kind in "biufU" else value
 
 
-def plain_options(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def plain_options[**Arguments, Result](
+    function: Callable[Arguments, Result],
+) -> Callable[Arguments, Result]:
     """Decorate a public call, so that it is given `plain` values."""
 
     @wraps(function)

@@ -10,7 +10,7 @@ from scipy.signal import freqz, lfilter
 
 import sysid_nn as sn
 from sysid_nn.metrics import correlation_time
-from sysid_nn.select.identify import fed_back
+from sysid_nn.select.survey import survey
 
 B, A = [0, 1, 0.5], [1, -1.5, 0.7]
 
@@ -84,7 +84,7 @@ def test_a_direct_term_is_no_controller(seed, direct, hold):
 def test_an_output_at_a_slower_rate_is_no_sign_of_feedback(every):
     data = plants.linear([1, 0.5], [1, -0.5], n=1000, noise=0.05)
     data = data.replace(y=np.where(np.arange(1000)[:, None] % every, np.nan, data.y))
-    assert fed_back([data]) == (False,)
+    assert not survey([data], None, None).in_closed_loop
 
 
 def test_several_channels_experiments_and_gaps():

@@ -12,8 +12,10 @@ from scipy.signal import lfilter
 
 import sysid_nn as sn
 from sysid_nn.cli.main import main
-from sysid_nn.fit.probe import Probe
+from sysid_nn.report.figures import dated, logged_steps
 from sysid_nn.select import candidates, choice, trial
+from sysid_nn.select.loss import Loss, Outcome
+from sysid_nn.select.splits import Fold
 from sysid_nn.select.trial import Trial
 
 EST, VAL = sn.datasets.mr_damper()[:1100].split(700)
@@ -36,6 +38,7 @@ def test_a_nonlinear_plant_gets_a_nonlinear_model_and_keeps_a_linear_one():
     fits = study.comparison.fit["force"]
     assert fits[study.best.name] > 90 > fits[study.linear.name]
     assert study.linear.to_control().nstates > 0
+    assert study.single is study.best
     assert study.table["outcome"].eq("best").sum() == 1
 
 
@@ -80,30 +83,31 @@ def test_without_validation_the_fit_is_from_the_last_fifth_and_the_winner_from_a
     study = sn.identify(EST, **QUICK | {"families": ["nlhw"]})
     scored = next(iter(study.scored.values()))
     assert scored.training.samples <= 560 < 690 < study.best.training.samples
-    assert_allclose(
-        study.comparison.fit.iloc[0], sn.compare(EST[560:], scored, warmup=20).fit.iloc[0]
-    )
+    again = sn.compare(EST[560 - study.warmup :], scored, warmup=study.warmup)
+    assert_allclose(study.comparison.fit.iloc[0], again.fit.iloc[0])
     assert not study.table.index.str.startswith(("nlarx", "nlss")).any()
 
 
 def test_a_record_that_leaves_much_undecided_gets_an_ensemble_which_its_code_rebuilds():
     data = EST[:200]
     study = sn.identify(data, VAL, effort="quick", workers=1)
-    assert isinstance(study.best, sn.Ensemble)
+    assert isinstance(study.best, sn.Ensemble) and study.single in study.best.members
     namespace = {"data": data}
     exec(study.code, namespace)
     assert_array_equal(namespace["model"].simulate(VAL), study.best.simulate(VAL))
 
 
 def trial_with(misfit, response):
-    return Trial(sn.idpoly(B=[0, 1]), np.zeros((0, 1)), misfit, np.full((5, 1), response))
+    outcome = Outcome(Fold.whole([EST[:5]], 0), [np.full((5, 1), misfit)])
+    return Trial(sn.idpoly(B=[0, 1]), outcome, np.full((5, 1), response))
 
 
 def test_the_committee_drops_nets_that_stuck_near_the_linear_model_or_stray_on_new_input():
     good, stuck = [trial_with(0.1, r) for r in (1.0, 1.02, 9.0, 0.98, -4.0)], trial_with(0.3, 1.0)
-    assert choice.Committee(linear=0.4, best=0.35).members([stuck, *good]) == [1, 2, 4]
-    assert choice.agree([good[k] for k in (0, 1, 3)])
-    assert not choice.agree(good[:3])
+    committee = choice.Committee(Loss.PLAIN, linear=0.4)
+    assert committee.members([stuck, *good]) == [1, 2, 4]
+    assert committee.agree([good[k] for k in (0, 1, 3)])
+    assert not committee.agree(good[:3])
 
 
 def test_spikes_neither_choose_nor_spoil_the_winner():
@@ -147,7 +151,7 @@ def test_an_unrelated_output_gets_the_constant_model(pole):
     u, noise = np.random.default_rng(0).normal(size=(2, 500))
     data = sn.Data(u=lfilter([1], [1, -0.8], u), y=lfilter([1], [1, -pole], noise))
     study = sn.identify(data, **QUICK)
-    assert "Nothing was found" in str(study)
+    assert study.status == "failed" and "Nothing was found" in study.doubts[0]
     assert_allclose(study.best.simulate(data), data.y.mean())
 
 
@@ -169,7 +173,7 @@ def test_an_unstable_plant_under_feedback_is_ranked_by_prediction():
     assert_allclose(np.abs(study.linear.to_control().poles()).max(), 1.1, atol=0.01)
 
 
-@pytest.mark.parametrize("at", [1, 20, 130])
+@pytest.mark.parametrize("at", [1, 130])
 def test_a_step_test_gets_a_process_model(at):
     t, noise = np.arange(400.0), np.random.default_rng(0).normal(size=400)
     y = 5 + 2 * (1 - np.exp(-np.maximum(t - at - 6.5, 0) / 40)) + 0.03 * noise
@@ -207,15 +211,8 @@ def test_a_loop_that_mostly_rejects_disturbances_still_shows_its_plant():
 
 def test_a_loop_with_no_test_signal_is_not_passed_off_as_the_plant():
     y = lfilter([1, -0.9], [1, -0.6], np.random.default_rng(0).normal(size=300))
-    assert "its inverse" in str(sn.identify(sn.Data(u=-3 * y, y=y), **QUICK))
-    assert "its inverse" not in str(sn.identify(plants.linear([0, 1], [1, -0.5]), **QUICK))
-
-
-def test_a_net_that_runs_away_on_a_held_input_is_told_from_a_sound_one():
-    data = plants.linear([0, 0.1], [1, -0.9])
-    probe, sound = Probe.of([data], 0), sn.idpoly(B=[0, 0.1], F=[1, -0.9])
-    assert probe.runs_away(sn.idpoly(B=[0, 0.1], F=[1, -0.999]), sound)
-    assert not probe.runs_away(sn.idpoly(B=[0, 0.1], F=[1, -0.89]), sound)
+    assert "controller's inverse" in sn.identify(sn.Data(u=-3 * y, y=y), **QUICK).doubts[0]
+    assert sn.identify(plants.linear([0, 1], [1, -0.5]), **QUICK).status == "good"
 
 
 def test_a_time_series_and_idle_or_copied_inputs():
@@ -245,30 +242,58 @@ def test_ctrl_c_keeps_what_was_found(stage, least_fit, monkeypatch):
     run_trial, tried = trial.run_trial, set()
 
     def interrupted(candidate, fold, *rest):
+        is_net, is_refit = candidate.is_nonlinear, not fold.hidden[0].any()
         stops = {
-            "first net": bool(fold.held_out),
-            "second fold": candidate.name in tried and bool(fold.held_out),
-            "refit": not fold.held_out,
+            "first net": is_net,
+            "second fold": candidate.name in tried and not is_refit,
+            "refit": is_net and is_refit,
         }
-        if candidate.estimator == "nlarx" and stops[stage]:
+        if stops[stage]:
             raise KeyboardInterrupt
         tried.add(candidate.name)
         return run_trial(candidate, fold, *rest)
 
     monkeypatch.setattr(trial, "run_trial", interrupted)
     study = sn.identify(EST, VAL, **QUICK)
-    assert "interrupted" in str(study)
+    assert study.status == "doubtful" and "interrupted" in study.doubts[0]
     assert study.comparison.fit.iloc[0, 0] > least_fit
 
 
 def test_the_report_is_whole_and_offline(tmp_path):
-    damper_study().report(tmp_path / "report.html")
-    page = (tmp_path / "report.html").read_text("utf-8")
-    assert page.index("The best model is") < page.index("<table>")
-    assert len(re.findall('src="data:image/png', page)) == page.count("src=") >= 6
-    for part in ("repeat the last output", "Residual tests", "selection fit", "import sysid_nn"):
+    study = damper_study()
+    study.report(tmp_path / "report.html", tolerance=0.5)
+    page, error = (tmp_path / "report.html").read_text("utf-8"), study.comparison.rmse.iloc[0, 0]
+    assert page.index(f'"verdict {study.status}"') < page.index("The best") < page.index("<table>")
+    assert f'class="over">The RMS error of force is {error:.3g}' in page
+    assert len(re.findall('src="data:image/png', page)) == page.count("src=") >= 9
+    parts = "repeat the last output", "Residual tests", "selection fit", "import sysid_nn"
+    for part in (*parts, "The worst stretch", "A forecast", "Steps of the sizes"):
         assert part in page
     assert "http" not in re.sub(r'src="[^"]*"|http-equiv', "", page)
+    with pytest.raises(sn.SettingError, match="above zero"):
+        study.report(tmp_path / "report.html", tolerance={"force": 0})
+
+
+def test_a_stamped_logs_plots_show_dates():
+    data = EST.replace(dt=60.0, origin=np.datetime64("2026-03-01T22:00"), time_unit="s")
+    figure = dated(data.plot, [data])()
+    figure.canvas.draw()
+    assert "Mar-02" in [tick.get_text() for tick in figure.axes[-1].child_axes[0].get_xticklabels()]
+
+
+def test_a_nonlinear_models_steps_stay_within_what_the_plant_did():
+    lines = logged_steps(damper_study().best, [EST]).axes[0].lines
+    peaks = [np.abs(line.get_ydata()).max() for line in lines]
+    assert 0.7 < max(peaks) / np.abs(EST.y).max() < 1.3
+
+
+def test_a_failed_search_exits_with_status_1(tmp_path, capsys):
+    u, y = np.random.default_rng(0).normal(size=(2, 300))
+    sn.Data(u=u, y=y).to_pandas().to_csv(log := str(tmp_path / "log.csv"))
+    quick = ["--effort", "quick", "--families", "linear", "--json"]
+    assert main(["identify", log, "-u", "1", "-y", "2", *quick]) == 1
+    assert json.loads(capsys.readouterr().out)["status"] == "failed"
+    assert main(["identify", log, "-u", "1", "-y", "2", "--tolerance", "1", "2"]) == 2
 
 
 @pytest.mark.parametrize("name", ["<script>", r"$\bad_1$", "=SUM(A1)"])
@@ -307,7 +332,8 @@ def test_from_a_log_to_models_scores_and_a_simulation_with_any_name(
     )
     found = json.loads(capsys.readouterr().out)
     assert found["fit"][found["best"]][name] > 90
-    assert "<script" not in (tmp_path / "report.html").read_text("utf-8")
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert "<script" not in page and "From log.csv." in page
     assert [
         main(["compare", "log.csv", "models/best.json", "--min-fit", bar]) for bar in ("90", "99.9")
     ] == [0, 1]

@@ -11,6 +11,8 @@ from scipy.signal import dlsim, lfilter
 import sysid_nn as sn
 from sysid_nn.data.experiments import Segment
 from sysid_nn.data.lagged import Lagged, _gram_by_correlation, gram_of
+from sysid_nn.linear.realization import Realization, table_of
+from sysid_nn.linear.ssest import Innovations
 
 ESTIMATORS = pytest.mark.parametrize("estimate", [sn.n4sid, sn.ssest])
 
@@ -136,3 +138,11 @@ def test_the_gram_matrix_of_any_lags_through_gaps_is_that_of_the_matrix(seed, mi
     rows = rows[~np.isnan(rows).any(axis=1)]
     for route in gram_of, _gram_by_correlation:
         assert_allclose(route(tables, channels, lags), rows.T @ rows, atol=1e-9)
+
+
+def test_the_slopes_of_the_slowest_pole():
+    rng = np.random.default_rng(0)
+    model = Realization(*(rng.normal(size=size) for size in ((4, 4), (4, 2), (1, 4), (1, 2))))
+    form = Innovations(model, np.ones(table_of(model).shape, dtype=bool))
+    expected = plants.central_differences(lambda p: np.array([form.radius(p)]), form.pack(model))
+    assert_allclose(form.radius_slopes(form.pack(model)), expected[0], atol=1e-7)

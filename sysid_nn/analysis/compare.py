@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -22,7 +22,7 @@ from sysid_nn.metrics import fit_percent, information, rmse, significant
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Models: TypeAlias = Model | Sequence[Model] | Mapping[str, Model]
+type Models = Model | Sequence[Model] | Mapping[str, Model]
 # By how much rounding can move a triple integrator's poles.
 _ROUNDING = 2e-5
 
@@ -235,7 +235,9 @@ def _buys_fit(model: Model, records: list[Data], responses: list[Response]) -> b
         # A disturbance is as free at the start as a state is.
         return Score(np.concatenate([own[2:] for own in Score(*errors).whitened().blocks]))
 
-    gain = surprises(map(np.subtract, outputs, targets)).gain_over(surprises(targets), 1.0)
+    gain = surprises(map(np.subtract, outputs, targets, strict=True)).gain_over(
+        surprises(targets), 1.0
+    )
     # Against errors that last, a free state gains a few times what it does against white ones.
     freedom = 3 * len(spans) * model._order(records[0].dt)
     return bool(np.isfinite(gain)) and not significant(gain, freedom)

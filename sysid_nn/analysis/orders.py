@@ -126,7 +126,7 @@ def _delays(segments: Sequence[Segment], least: Indices, most: int) -> Indices:
         far = _overlooked(segments, found, firsts, most)
         if not any(map(len, far)):
             break
-        firsts = list(map(np.union1d, firsts, far))
+        firsts = list(map(np.union1d, firsts, far, strict=True))
         with suppress(DataError):  # The samples that are left so far back may be too few.
             wider = _best_arx(segments, firsts)
             found = wider if any(own[0] > near for own in wider.lags if len(own)) else found
@@ -329,7 +329,7 @@ def order_search(
     if not 0 < len(nas) * len(nbs) * len(nks) <= _MOST_STRUCTURES:
         raise SettingError(f"Give na, nb and nk that make 1 to {_MOST_STRUCTURES:,} structures.")
     first, last = np.min(nks, axis=0), np.max(nks, axis=0) + max(nbs)
-    spans = [range(max(nas) + 1)] * ny + [*map(range, first, last)]
+    spans = [range(max(nas) + 1)] * ny + [*map(range, first, last, strict=True)]
     if sum(map(len, spans)) > _MOST_LAGS:
         raise SettingError(f"These orders span more than {_MOST_LAGS} regressors. Lower them.")
     gram, places, count = moments(experiments.segments, spans, centred=offset)

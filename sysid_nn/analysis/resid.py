@@ -3,6 +3,8 @@
 Each test allows for the errors' colour, and for gaps.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, combinations
@@ -202,7 +204,7 @@ class ResidualTests(Printable):
         level = f"{100 * self.confidence:g}% confidence"
         return "\n".join([f"{self.name} {outcome} the residual tests at {level}.", *self.findings])
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         """Plot each output's autocorrelation, then its cross-correlation with each input."""
         from sysid_nn.plots.diagnostics import plot_correlations
 
@@ -325,7 +327,7 @@ class _Output:
             "noise model",
             claimed=run.claims_white,
         )
-        first_lags = list(map(self._test_input, model.inputs, inputs))
+        first_lags = list(map(self._test_input, model.inputs, inputs, strict=True))
         measured = np.where(np.isnan(errors), np.nan, run.measured[:, output])
         self._test_curves(first_lags, measured - errors)
         self._test_level(float(np.nanvar(measured)), model.signature.y_scale.spread[output])

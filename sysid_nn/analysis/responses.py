@@ -6,7 +6,7 @@ results. A nonlinear model is linearised at the constant inputs `at`, by default
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias, overload
+from typing import Any, overload
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from sysid_nn.core.model import Model
 from sysid_nn.errors import SettingError, positive_number
 from sysid_nn.linear.model import LinearModel, plant_of
 
-Several: TypeAlias = Sequence[Any] | Mapping[str, Any]
+type Several = Sequence[Any] | Mapping[str, Any]
 _MOST_SAMPLES = 10_000_000
 
 

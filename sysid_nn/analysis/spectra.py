@@ -1,5 +1,7 @@
 """`spa` and `etfe`: the frequency response and the noise spectrum, with no model."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -41,7 +43,7 @@ class SpectralEstimate(NamedTuple):
     coherence: Array
     weakness: Array
 
-    def allowing_for(self, sharper: Any, chance: Array) -> "SpectralEstimate":
+    def allowing_for(self, sharper: Any, chance: Array) -> SpectralEstimate:
         """Add the square of the gains' distance from `sharper` ones, less its `chance` variance."""
         along = np.abs(self.gains) - np.abs(sharper)
         across = np.abs(self.gains) * np.angle(self.gains * sharper.conj())
@@ -204,12 +206,12 @@ class Spectrum(FrequencyResponse):
     coherence: Array
     smooth: bool
 
-    def plot(self, *, confidence: float = 0.95) -> "Figure":
+    def plot(self, *, confidence: float = 0.95) -> Figure:
         """Draw the Bode plot, or the spectrum of a time series."""
         draw = super().plot if len(self.inputs) else self.plot_noise
         return draw(confidence=confidence)
 
-    def plot_noise(self, *, confidence: float = 0.95) -> "Figure":
+    def plot_noise(self, *, confidence: float = 0.95) -> Figure:
         """Plot each output's noise spectrum, and its coherence with the inputs."""
         from sysid_nn.plots.diagnostics import plot_noise
         from sysid_nn.plots.responses import Line
@@ -219,7 +221,7 @@ class Spectrum(FrequencyResponse):
         shown = coherence if len(self.inputs) else None
         return plot_noise(noise, shown, self.outputs.labels, self.time_unit)
 
-    def table(self) -> "pd.DataFrame":
+    def table(self) -> pd.DataFrame:
         """Return the main figures; for a time series, where each spectrum peaks."""
         import pandas as pd
 

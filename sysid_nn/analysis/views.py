@@ -1,8 +1,10 @@
 """What `step`, `impulse`, `bode` and `pzmap` return: arrays, with a table and a plot."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -29,11 +31,11 @@ class View(Printable):
     outputs: Channels
     time_unit: str
 
-    def plot(self, *, confidence: float = 0.95) -> "Figure":
+    def plot(self, *, confidence: float = 0.95) -> Figure:
         """Plot each input's effect on each output, with its `confidence` region if known."""
         return Overlay({self.name: self}).plot(confidence=confidence)
 
-    def table(self) -> "pd.DataFrame":
+    def table(self) -> pd.DataFrame:
         """Return the main figures, with a row for each input and output."""
         return Overlay({self.name: self}).table()
 
@@ -41,7 +43,7 @@ class View(Printable):
         raise NotImplementedError
 
     @classmethod
-    def _draw(cls, views: Mapping[str, Self], layout: "Layout", confidence: float) -> "Figure":
+    def _draw(cls, views: Mapping[str, Self], layout: Layout, confidence: float) -> Figure:
         raise NotImplementedError
 
     def _parts(self) -> list[Any]:
@@ -49,13 +51,12 @@ class View(Printable):
 
 
 _MOST_LISTED = 6
-V = TypeVar("V", bound=View)
 
 
-class Overlay(Printable, dict[str, V]):
+class Overlay[V: View](Printable, dict[str, V]):
     """Several models' results by name, which share one table and one plot."""
 
-    def plot(self, *, confidence: float = 0.95) -> "Figure":
+    def plot(self, *, confidence: float = 0.95) -> Figure:
         """Plot them together, each with its `confidence` region if known."""
         from sysid_nn.plots.responses import Layout
 
@@ -69,7 +70,7 @@ class Overlay(Printable, dict[str, V]):
         layout = Layout(title, confidence, list(self), outputs, inputs, rows, columns, unit)
         return self._first._draw(self, layout, confidence)
 
-    def table(self) -> "pd.DataFrame":
+    def table(self) -> pd.DataFrame:
         """Return the main figures, with a row for each model, input and output."""
         import pandas as pd
 
@@ -105,7 +106,7 @@ class TimeResponse(View):
         return facts | ({} if self.std is None else {"its std": self.std[-1, i, j]})
 
     @classmethod
-    def _draw(cls, views: Mapping[str, Self], layout: "Layout", confidence: float) -> "Figure":
+    def _draw(cls, views: Mapping[str, Self], layout: Layout, confidence: float) -> Figure:
         from sysid_nn.plots.responses import Line, plot_in_time
 
         lines = [
@@ -148,7 +149,7 @@ class FrequencyResponse(View):
         }
 
     @classmethod
-    def _draw(cls, views: Mapping[str, Self], layout: "Layout", confidence: float) -> "Figure":
+    def _draw(cls, views: Mapping[str, Self], layout: Layout, confidence: float) -> Figure:
         from sysid_nn.plots.responses import Line, plot_bode
 
         gains, phases = [], []
@@ -214,7 +215,7 @@ class PoleZeroMap(View):
         return {"poles": _listed(self.poles[i, j]), "zeros": _listed(self.zeros[i, j])}
 
     @classmethod
-    def _draw(cls, views: Mapping[str, Self], layout: "Layout", confidence: float) -> "Figure":
+    def _draw(cls, views: Mapping[str, Self], layout: Layout, confidence: float) -> Figure:
         from sysid_nn.plots.responses import Marks, plot_roots
 
         marks = [

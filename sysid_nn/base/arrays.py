@@ -1,16 +1,16 @@
 """Array types, and the conversion of what users pass into them."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sysid_nn.errors import DataError
 
-Array: TypeAlias = NDArray[np.floating[Any]]
-Indices: TypeAlias = NDArray[np.int64]
-Mask: TypeAlias = NDArray[np.bool_]
+type Array = NDArray[np.float64]
+type Indices = NDArray[np.int64]
+type Mask = NDArray[np.bool_]
 # A block of the Jacobian should stay in the processor's cache until J'J has read it.
 _BLOCK_NUMBERS = 80_000
 

@@ -54,7 +54,7 @@ class Compiled:
         options = {**_OPTIONS, "_nrt": self.allocates}
         try:
             return numba.njit(self.signature, cache=True, **options)(self.function)
-        except (RuntimeError, OSError):  # Nowhere to cache, or that folder is full or closed.
+        except RuntimeError, OSError:  # Nowhere to cache, or that folder is full or closed.
             return numba.njit(self.signature, **options)(self.function)
 
     @cached_property

@@ -6,11 +6,10 @@ import secrets
 import stat
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeAlias
 
 from sysid_nn.errors import SysidError
 
-FilePath: TypeAlias = str | os.PathLike[str]
+type FilePath = str | os.PathLike[str]
 
 
 def write_file(path: FilePath, content: str | bytes) -> None:

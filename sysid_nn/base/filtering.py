@@ -75,7 +75,7 @@ def root_radius(polynomial: Array) -> float:
 
 def with_roots(roots: ArrayLike) -> Array:
     """Return the real monic polynomial with these roots."""
-    return np.atleast_1d(np.poly(roots).real)  # type: ignore[arg-type]
+    return np.atleast_1d(np.poly(roots).real)
 
 
 def reflected_inside(polynomial: Array, radius: float = 0.9999) -> Array:

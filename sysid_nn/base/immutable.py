@@ -19,7 +19,7 @@ class Immutable:
     docs/model-file.md lists it, so its class and fields are free to change their names.
     """
 
-    stored_types: ClassVar[dict[str, type["Immutable"]]] = {}
+    stored_types: ClassVar[dict[str, type[Immutable]]] = {}
     stored_type: ClassVar[str | None] = None
 
     def __init_subclass__(cls, kw_only: bool = False, stored_type: str | None = None) -> None:

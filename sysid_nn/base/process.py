@@ -12,15 +12,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar, copy_context
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import scipy.linalg  # noqa: F401  (loads SciPy's own BLAS before the controller looks for it)
 from threadpoolctl import ThreadpoolController
 from tqdm import tqdm
 
-from sysid_nn.errors import Arguments, Result, plain_options
+from sysid_nn.errors import plain_options
 
-Item = TypeVar("Item")
 _controller = cache(ThreadpoolController)
 _this_thread = threading.local()
 _SECONDS_UNSEEN = 2.0
@@ -73,7 +72,7 @@ def single_threaded_blas() -> Iterator[None]:
             _this_thread.is_limited = False
 
 
-def made_ahead(items: Iterator[Item]) -> Iterator[Item]:
+def made_ahead[Item](items: Iterator[Item]) -> Iterator[Item]:
     """Yield the same items, while a second thread makes the next. None of them may be None."""
     # The context carries NumPy's error state.
     context = copy_context()
@@ -88,7 +87,9 @@ def made_ahead(items: Iterator[Item]) -> Iterator[Item]:
             yield item
 
 
-def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def public[**Arguments, Result](
+    function: Callable[Arguments, Result],
+) -> Callable[Arguments, Result]:
     """Decorate a call that users make: it is given `plain` options, and one BLAS thread."""
     return single_threaded_blas()(plain_options(function))
 

@@ -1,5 +1,7 @@
 """What each command does. The library is imported only when one runs, so `--help` is quick."""
 
+from __future__ import annotations
+
 import io
 import json
 import sys
@@ -15,7 +17,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 FITTED = ("oe.json", "net.json", "impulse.json")
-IDENTIFIED = ("best.json", "linear.json")
+IDENTIFIED = ("best.json", "single.json", "linear.json")
 
 
 def identify(arguments: Namespace) -> int:
@@ -24,20 +26,33 @@ def identify(arguments: Namespace) -> int:
     _check_writable(arguments, *paths)
     data = _read_log(arguments.file, arguments)
     validation = arguments.validation and _read_log(arguments.validation, arguments)
-    names = ("effort", "families", "feedthrough", "warmup", "workers", "seed")
+    names = (
+        "effort",
+        "horizon",
+        "closed_loop",
+        "families",
+        "feedthrough",
+        "warmup",
+        "workers",
+        "seed",
+    )
+    tolerance = arguments.tolerance
+    if tolerance and (len(tolerance) != len(data.outputs) or not min(tolerance) > 0):
+        raise SettingError("--tolerance takes one number above zero for each output.")
     study = sn.identify(data, validation, **{name: getattr(arguments, name) for name in names})
     if arguments.json:
-        result = {"best": study.best.name, "linear": study.linear.name, "verdict": study.verdict}
+        result = {name: getattr(study, name) for name in ("status", "doubts", "verdict")}
+        result |= {name: getattr(study, name).name for name in ("best", "single", "linear")}
         candidates = json.loads(study.table.reset_index().to_json(orient="records"))
         result |= _scores(study.comparison) | {"code": study.code, "candidates": candidates}
         print(json.dumps(result, indent=1))
     else:
         print(f"{data}\n\n{study}\n\nTo fit the best model again:\n\n{study.code}")
-    for model, path in zip((study.best, study.linear), paths, strict=False):
+    for model, path in zip((study.best, study.single, study.linear), paths, strict=False):
         sn.save(model, _with_folder(path))
     if arguments.report:
-        study.report(_with_folder(arguments.report))
-    return 0
+        study.report(_with_folder(arguments.report), tolerance=tolerance)
+    return int(study.status == "failed")
 
 
 def fit(arguments: Namespace) -> int:
@@ -140,12 +155,12 @@ def inspect(arguments: Namespace) -> int:
 
 def _show_comparison(
     arguments: Namespace,
-    data: "sn.Data",
+    data: sn.Data,
     models: Any,
     horizon: int | None,
     heading: str = "",
-    estimation: "sn.Data | None" = None,
-) -> "sn.Comparison":
+    estimation: sn.Data | None = None,
+) -> sn.Comparison:
     """Print a comparison, and write its plot and report if they are asked for."""
     data, warmup = data.despike() if arguments.despike else data, arguments.warmup
     result = sn.compare(data, models, horizon, warmup)
@@ -158,7 +173,7 @@ def _show_comparison(
     return result
 
 
-def _write_table(arguments: Namespace, data: "sn.Data", columns: dict[str, Any]) -> None:
+def _write_table(arguments: Namespace, data: sn.Data, columns: dict[str, Any]) -> None:
     """Write columns beside the data's time, as CSV or JSON."""
     import pandas as pd
 
@@ -177,15 +192,15 @@ def _write_table(arguments: Namespace, data: "sn.Data", columns: dict[str, Any])
         sys.stdout.write(text)
 
 
-def _times(data: "sn.Data") -> list[float] | list[str]:
+def _times(data: sn.Data) -> list[float] | list[str]:
     """Return the time of each sample; as a date and time, if the log gives those."""
     import pandas as pd
 
-    from sysid_nn.io.grid import was_retimed
+    from sysid_nn.io.grid import origin_of
 
-    if data.origin is None or was_retimed(data.notes):
+    if (origin := origin_of(data)) is None:
         return data.time.tolist()
-    stamps = pd.Timestamp(data.origin) + pd.to_timedelta(data.time, "s").round("us")
+    stamps = pd.Timestamp(origin) + pd.to_timedelta(data.time, "s").round("us")
     return stamps.astype(str).tolist()
 
 
@@ -205,14 +220,14 @@ def _reader_options(arguments: Namespace) -> dict[str, Any]:
     }
 
 
-def _read_log(path: Path, arguments: Namespace) -> "sn.Data":
+def _read_log(path: Path, arguments: Namespace) -> sn.Data:
     """Read a log as those options say."""
     return sn.read(path, **_reader_options(arguments))
 
 
 def _read_for(
-    model: "sn.Model", arguments: Namespace, outputs: bool, path: Path | None = None
-) -> "sn.Data":
+    model: sn.Model, arguments: Namespace, outputs: bool, path: Path | None = None
+) -> sn.Data:
     """Read the log for a saved model; columns that are not given go by the model's own names."""
     given = _reader_options(arguments)
     given["inputs"] = given["inputs"] or list(model.inputs)
@@ -228,7 +243,7 @@ def _read_for(
     return data
 
 
-def _load_models(arguments: Namespace) -> dict[str, "sn.Model"]:
+def _load_models(arguments: Namespace) -> dict[str, sn.Model]:
     """Put the log and the models in their places among the arguments, and open the models."""
     paths = [arguments.file, *arguments.models]
     arguments.file, *arguments.models = sorted(paths, key=lambda p: p.suffix.lower() == ".json")
@@ -239,7 +254,7 @@ def _load_models(arguments: Namespace) -> dict[str, "sn.Model"]:
     return models
 
 
-def _scores(result: "sn.Comparison") -> dict[str, Any]:
+def _scores(result: sn.Comparison) -> dict[str, Any]:
     """Return a comparison for JSON, where a fit that is not finite is null."""
     tables = {"fit": result.fit, "rmse": result.rmse}
     plain = {
@@ -270,7 +285,7 @@ def _with_folder(path: Path) -> Path:
     return path
 
 
-def _save_figure(figure: "Figure", path: Path) -> None:
+def _save_figure(figure: Figure, path: Path) -> None:
     """Save a figure in the format that the file's ending names."""
     picture = io.BytesIO()
     try:

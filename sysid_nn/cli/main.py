@@ -76,15 +76,21 @@ def _add_log(parser: argparse.ArgumentParser) -> None:
 
 def _add_identify(parser: argparse.ArgumentParser) -> None:
     add, families = parser.add_argument, ("linear", "nlarx", "nlhw", "nlwh", "nlss", "ensemble")
-    add("--validation", **_FILE, help="a second log to score on (default: the last fifth)")
+    add("--validation", **_FILE, help="a second log to score on (default: a fifth of the log)")
+    parser.epilog = "If the search's status is 'failed', the exit status is 1."
     efforts = ("quick", "normal", "thorough")
     add("--effort", choices=efforts, default="normal", help="(default: normal)")
+    add("--horizon", type=int, metavar="K", help="find the best K-step forecaster")
+    loop = "a controller made the inputs, or none did (default: ask the data)"
+    add("--closed-loop", action=argparse.BooleanOptionalAction, help=loop)
+    accepted = "the RMS error that you accept in each output, for the report"
+    add("--tolerance", type=float, nargs="+", metavar="ERROR", help=accepted)
     add("--families", nargs="+", choices=families, help="try only these, beside the linear models")
     why = "let no input act within its own sample, as a feedback loop may need"
     add("--no-feedthrough", dest="feedthrough", action="store_const", const=False, help=why)
     add("--workers", type=int, metavar="N", help="processes (default: every core)")
     add("--save", type=Path, metavar="FOLDER", help=f"save {', '.join(commands.IDENTIFIED)} there")
-    _add_warmup(parser, "20")
+    _add_warmup(parser, "20, and any dead time")
 
 
 def _add_fit(parser: argparse.ArgumentParser) -> None:

@@ -90,7 +90,7 @@ class Disturbance(Immutable, stored_type="disturbance"):
     correlations: Array
 
     @classmethod
-    def of(cls, laws: Array) -> "Disturbance":
+    def of(cls, laws: Array) -> Disturbance:
         """Undo `laws`."""
         return cls(laws[:, 0], laws[:, 1], laws[:, 2], laws[:, 3], laws[:, 4:])
 
@@ -101,7 +101,7 @@ class Disturbance(Immutable, stored_type="disturbance"):
 
     @classmethod
     @np.errstate(all="ignore")
-    def fitted_to(cls, errors: Sequence[Array], like: "Disturbance | None" = None) -> "Disturbance":
+    def fitted_to(cls, errors: Sequence[Array], like: Disturbance | None = None) -> Disturbance:
         """Return the likeliest for each run's errors (N, ny), with only the parts that BIC keeps.
 
         Given one `like` it, that one's parts are kept, and a few steps will do.
@@ -114,7 +114,7 @@ class Disturbance(Immutable, stored_type="disturbance"):
         )
 
     @np.errstate(all="ignore")
-    def revised_by(self, errors: Array) -> "Disturbance":
+    def revised_by(self, errors: Array) -> Disturbance:
         """Return this one, but with the errors' own law for each output where they refute it."""
         laws, (errors,) = self.laws.copy(), excerpt([errors])
         for law, column in zip(laws, errors.T, strict=True):
@@ -126,11 +126,11 @@ class Disturbance(Immutable, stored_type="disturbance"):
                     law[:], law[2] = own, max(own[2], own[0])
         return self.of(laws)
 
-    def scaled(self, factors: Array) -> "Disturbance":
+    def scaled(self, factors: Array) -> Disturbance:
         """Return the disturbance of the outputs times these factors."""
         return self.of(np.column_stack([self.laws[:, :4] * factors[:, None], self.correlations]))
 
-    def resampled(self, ratio: float) -> "Disturbance":
+    def resampled(self, ratio: float) -> Disturbance:
         """Return roughly the same disturbance at `ratio` times the sample time."""
         if abs(ratio - 1) < 1e-3:
             return self

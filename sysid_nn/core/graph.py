@@ -223,7 +223,7 @@ class Stage(Immutable, stored_type="stage"):
         """The net's weights, the linear term, then the offsets."""
         return np.concatenate([self.weights, self.linear.ravel(), self.offset])
 
-    def with_parameters(self, parameters: Array) -> "Stage":
+    def with_parameters(self, parameters: Array) -> Stage:
         """Return the stage with other parameter values."""
         weights, linear, offset = self._unpack(parameters)
         return replace(self, weights=weights, linear=linear, offset=offset)
@@ -270,7 +270,7 @@ class Graph(Immutable, stored_type="graph"):
         """Every stage's parameters in turn."""
         return np.concatenate([stage.parameters for stage in self.stages])
 
-    def with_parameters(self, parameters: Array) -> "Graph":
+    def with_parameters(self, parameters: Array) -> Graph:
         """Return the graph with other parameter values."""
         stages = (stage.with_parameters(parameters[span]) for stage, span, _ in self._layout)
         return replace(self, stages=tuple(stages))

@@ -153,7 +153,7 @@ class Kalman:
         """The plant's state."""
         return self._z[: len(self.plant.rest)].copy()
 
-    def copy(self, plant: Stepper | None = None) -> "Kalman":
+    def copy(self, plant: Stepper | None = None) -> Kalman:
         """Return a filter that goes on from here by itself, perhaps with a slightly other plant."""
         other = copy(self)
         other.plant, other._z, other._p = plant or self.plant, self._z.copy(), self._p.copy()

@@ -1,5 +1,7 @@
 """What every dynamic model shares: names, units, scaling, and how it is started and run."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -116,7 +118,7 @@ class Model(Immutable, kw_only=True):
         return np.sqrt(np.abs(self.covariance.diagonal()))
 
     @property
-    def table(self) -> "pd.DataFrame":
+    def table(self) -> pd.DataFrame:
         """Each parameter's `estimate` and `standard error`, by name."""
         import pandas as pd
 
@@ -184,7 +186,7 @@ class Model(Immutable, kw_only=True):
         """
         return Tracker(self, history, dt)
 
-    def to_control(self, *, at: Any = None) -> "control.NonlinearIOSystem":
+    def to_control(self, *, at: Any = None) -> control.NonlinearIOSystem:
         """Return the python-control system, in absolute units.
 
         Its state is zero at rest: at the equilibrium for the constant inputs `at`, or for `u0`.
@@ -197,7 +199,7 @@ class Model(Immutable, kw_only=True):
         names = signal_names(self.signature)
         return control.nlsys(update, output, states=model._n_states, dt=float(self.dt), **names)
 
-    def linearize(self, u: Any = None, *, y: Any = None) -> "LinearModel":
+    def linearize(self, u: Any = None, *, y: Any = None) -> LinearModel:
         """Return the linear model at an equilibrium, which its `u0` and `y0` give.
 
         That is the one for constant inputs `u`, by default `u0`. Given wanted outputs `y`, the
@@ -326,11 +328,11 @@ class Model(Immutable, kw_only=True):
         """Return the largest pole's magnitude at the operating point, for data at `dt`."""
         raise NotImplementedError
 
-    def _linearize(self, u: Array) -> "LinearModel":
+    def _linearize(self, u: Array) -> LinearModel:
         """Return the linear model at the equilibrium for these constant inputs."""
         raise NotImplementedError
 
-    def _resting_at(self, u: Array) -> "Model":
+    def _resting_at(self, u: Array) -> Model:
         """Return a model whose run from rest starts at the equilibrium for these inputs."""
         return self._linearize(u)
 

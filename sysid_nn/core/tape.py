@@ -63,12 +63,12 @@ class Symbols(np.ndarray[Any, Any]):
     """
 
     @classmethod
-    def named(cls, name: str, count: int) -> "Symbols":
+    def named(cls, name: str, count: int) -> Symbols:
         """Return a vector of new unknowns."""
         return cls.of(casadi.SX.sym(name, count).elements())
 
     @classmethod
-    def of(cls, values: Any) -> "Symbols":
+    def of(cls, values: Any) -> Symbols:
         """Return numbers or expressions, alone or in nested lists, as symbols."""
         if isinstance(values, list | tuple) and len(values):
             return np.stack([cls.of(value) for value in values]).view(cls)
@@ -81,7 +81,7 @@ class Symbols(np.ndarray[Any, Any]):
         """Return the entries as one of CasADi's vectors."""
         return casadi.SX(casadi.vertcat(*np.asarray(self).flat))
 
-    def __getitem__(self, index: Any) -> "Symbols":
+    def __getitem__(self, index: Any) -> Symbols:
         return self.of(super().__getitem__(index))
 
     def __bool__(self) -> bool:
@@ -90,7 +90,7 @@ class Symbols(np.ndarray[Any, Any]):
             "np.where(a > b, this, that); in place of max and min, np.maximum and np.minimum."
         )
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> "Symbols":
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Symbols:
         name = ufunc.__name__
         if name not in _ARITHMETIC:
             own = name.replace("arc", "a").replace("logical", "logic")

@@ -1,5 +1,7 @@
 """`Tracker` and `Forecast`: a model that follows measurements, and what it expects to come."""
 
+from __future__ import annotations
+
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -68,7 +70,7 @@ class Forecast(Printable):
         counts = np.sum(~np.isnan(self.measured), axis=0)
         return inside.sum(axis=0) / np.where(counts, counts, np.nan)
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         """Plot the mean and its band, with the end of the history and any measured outputs."""
         from sysid_nn.plots.signals import plot_bands
 
@@ -109,7 +111,7 @@ class Follower(Protocol):
 class Filter:
     """The `Follower` of a single model."""
 
-    def __init__(self, model: "Model", dt: float, u: Array, y: Array) -> None:
+    def __init__(self, model: Model, dt: float, u: Array, y: Array) -> None:
         """`u` and `y` are the history that it is about to be run on, if any."""
         self.model, self.dt = model, dt
         self._u_scale, self._y_scale = model.signature.u_scale, model.signature.y_scale
@@ -180,7 +182,7 @@ class Tracker:
     (array([0.]), array([3.]), array([2.5]))
     """
 
-    def __init__(self, model: "Model", history: Data | None, dt: float | None) -> None:
+    def __init__(self, model: Model, history: Data | None, dt: float | None) -> None:
         if not isinstance(history, Data | None):
             raise DataError("history must be one Data: the samples that lead up to now.")
         own = model.training and model.training.dt

@@ -1,5 +1,7 @@
 """The record of how a model was estimated."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -44,12 +46,10 @@ class Training(Immutable, kw_only=True, stored_type="training"):
     outliers: int = 0
     dt: float | None = stored_as("sample_time", default=None)
     # Each run's errors in physical units, until a disturbance is asked for; or else that one.
-    left: "tuple[Array, ...] | Disturbance | None" = stored_as("disturbance", default=None)
+    left: tuple[Array, ...] | Disturbance | None = stored_as("disturbance", default=None)
 
     @classmethod
-    def scored(
-        cls, targets: Array, runs: Sequence[Array], spread: Array, **facts: Any
-    ) -> "Training":
+    def scored(cls, targets: Array, runs: Sequence[Array], spread: Array, **facts: Any) -> Training:
         """Return the record for these scaled targets (NaN: not counted) and each run's errors."""
         errors = np.concatenate(runs)
         modelled = np.where(np.isfinite(errors), targets + errors, np.nan)
@@ -70,13 +70,13 @@ class Training(Immutable, kw_only=True, stored_type="training"):
         return super()._to_stored() | {"disturbance": self.disturbance}
 
     @property
-    def history(self) -> "pd.DataFrame":
+    def history(self) -> pd.DataFrame:
         """The training and the held-out or test error at each iteration."""
         import pandas as pd
 
         return pd.DataFrame(self.curve, columns=["train", "test"]).rename_axis("iteration")
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         """Plot the errors against the iteration."""
         from sysid_nn.plots.diagnostics import plot_errors
 

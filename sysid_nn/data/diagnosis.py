@@ -1,7 +1,5 @@
 """What data can tell about a plant: how rich its inputs are, and whether a controller made them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -149,10 +147,10 @@ def _rank(scaled: Sequence[Segment], lags: Indices) -> int:
         with_level = np.column_stack([np.ones(len(values)), values])
         gram += with_level.T @ with_level
         # A direction that one block excites stays excited, so a rich input is done at once.
-        rank = max(rank, np.linalg.matrix_rank(gram, rtol=_RANK_TOLERANCE, hermitian=True) - 1)
+        rank = max(rank, int(np.linalg.matrix_rank(gram, rtol=_RANK_TOLERANCE, hermitian=True)) - 1)
         if rank == len(lags):
             break
-    return int(rank)
+    return rank
 
 
 def _taps_at(lags: Indices) -> Taps:

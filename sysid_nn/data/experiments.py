@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import repeat
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from sysid_nn.data.faults import copied_columns, copy_sentence
 from sysid_nn.data.record import Channels, Data
 from sysid_nn.errors import DataError
 
-Records: TypeAlias = Data | Sequence[Data]
+type Records = Data | Sequence[Data]
 # Two logs of one rig give slightly different mean sample times.
 _SAME_DT = 1e-3
 # Missing samples in a row that are bridged in an input.
@@ -29,7 +29,7 @@ class Scale(Immutable):
     spread: Array
 
     @classmethod
-    def of(cls, tables: Sequence[Array], centred: bool = True) -> "Scale":
+    def of(cls, tables: Sequence[Array], centred: bool = True) -> Scale:
         """Return the scale that gives the pooled columns unit mean square about their centre."""
         centres, spreads = [], []
         for k in range(tables[0].shape[1]):
@@ -44,7 +44,7 @@ class Scale(Immutable):
         return cls(np.array(centres, dtype=float), np.array(spreads, dtype=float))
 
     @classmethod
-    def identity(cls, n_columns: int) -> "Scale":
+    def identity(cls, n_columns: int) -> Scale:
         """Return the scale that changes nothing."""
         return cls(np.zeros(n_columns), np.ones(n_columns))
 
@@ -82,7 +82,7 @@ class Signature(Immutable, stored_type="signals"):
         return stored
 
     @classmethod
-    def _from_stored(cls, entries: dict[str, Any]) -> "Signature":
+    def _from_stored(cls, entries: dict[str, Any]) -> Signature:
         channels, scales, seen = [], [], list[Any]()
         for role in ("inputs", "outputs"):
             columns = (tuple(channel[key] for channel in entries[role]) for key in _CHANNEL_KEYS)
@@ -94,7 +94,7 @@ class Signature(Immutable, stored_type="signals"):
         limits = None if None in seen else np.array(seen, float).T
         return cls(channels[0], channels[1], dt, scales[0], scales[1], entries["time_unit"], limits)
 
-    def centred_on(self, u: Array, y: Array) -> "Signature":
+    def centred_on(self, u: Array, y: Array) -> Signature:
         """Return the signature whose scaled signals are zero at this physical point."""
         u_scale, y_scale = Scale(u, self.u_scale.spread), Scale(y, self.y_scale.spread)
         return replace(self, u_scale=u_scale, y_scale=y_scale)
@@ -133,7 +133,7 @@ class Experiments(NamedTuple):
     segments: list[Segment]
 
     @classmethod
-    def of(cls, data: Records, centred: bool = True) -> "Experiments":
+    def of(cls, data: Records, centred: bool = True) -> Experiments:
         """Check and scale estimation data; unless `centred`, zero stays zero."""
         records = as_records(data)
         first = records[0]

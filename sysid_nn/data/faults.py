@@ -98,7 +98,7 @@ def clipped(signal: Array) -> Mask:
         # Resting there at the start is no sign of a limit.
         runs = [r for r in stretches(at_level) if r.start and r.stop - r.start >= 3]
         held = sum(run.stop - run.start for run in runs)
-        if runs and held >= max(5, 2 * np.isin(signal, inner).sum()):
+        if runs and held >= max(5, 2 * int(np.isin(signal, inner).sum())):
             found |= at_level
     return found
 

@@ -1,5 +1,7 @@
 """`Data`: the record of one experiment, and the names and units of its channels."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from fractions import Fraction
@@ -39,7 +41,7 @@ class Channels(Immutable):
     named: bool
 
     @classmethod
-    def of(cls, names: Any, count: int, letter: str, units: Mapping[str, str]) -> "Channels":
+    def of(cls, names: Any, count: int, letter: str, units: Mapping[str, str]) -> Channels:
         """Return `count` channels, called u1, u2.. or y1, y2.. if `names` is None."""
         if names is None:
             listed = tuple(f"{letter}{k + 1}" for k in range(count))
@@ -62,7 +64,7 @@ class Channels(Immutable):
         pairs = zip(self.names, self.units, strict=True)
         return [name if _shows(name, unit) else f"{name} [{unit}]" for name, unit in pairs]
 
-    def positions_in(self, other: "Channels", role: str) -> list[int]:
+    def positions_in(self, other: Channels, role: str) -> list[int]:
         """Return where each of these channels is among `other`, the `role`s of some data."""
         if self.named and other.named:
             if absent := [name for name in self.names if name not in other.names]:
@@ -194,7 +196,7 @@ class Data:
         """The word "time" with its unit, for an axis."""
         return time_label(self.time_unit)
 
-    def replace(self, **changes: Any) -> "Data":
+    def replace(self, **changes: Any) -> Data:
         """Return a copy with some of the constructor's arguments changed."""
         kept = ("u", "y", "dt", "start", "notes", "units", "time_unit", "origin", "source")
         arguments = {name: getattr(self, name) for name in kept}
@@ -209,7 +211,7 @@ class Data:
         return Data(**(arguments | changes))
 
     @plain_options
-    def split(self, at: int | float) -> tuple["Data", "Data"]:
+    def split(self, at: int | float) -> tuple[Data, Data]:
         """Return the first `at` samples, or that fraction of them, and the rest."""
         count = 0
         if isinstance(at, Integral):
@@ -223,7 +225,7 @@ class Data:
             )
         return self[:count], self[count:]
 
-    def detrend(self, kind: str = "constant") -> "Data":
+    def detrend(self, kind: str = "constant") -> Data:
         """Subtract each channel's mean ("constant") or its best straight line ("linear").
 
         Estimators fit their own offsets, so this is needed only against drift.
@@ -236,7 +238,7 @@ class Data:
             column -= basis @ np.linalg.lstsq(basis[seen], column[seen], rcond=None)[0]
         return self._with_table(table, f"removed a {kind} trend from each channel")
 
-    def despike(self) -> "Data":
+    def despike(self) -> Data:
         """Mark as missing the outputs' spikes that would sway a fit or a score.
 
         A record that has none is returned as it is. Spikes that follow an input's pulses stay.
@@ -250,7 +252,7 @@ class Data:
         return self._with_table(np.hstack([self.u, np.where(found, np.nan, self.y)]), note)
 
     @plain_options
-    def resample(self, dt: float) -> "Data":
+    def resample(self, dt: float) -> Data:
         """Return the record at another sample time, with the plant's dynamics kept.
 
         Outputs pass a zero-phase filter against aliasing. An input becomes its mean over each new
@@ -274,7 +276,7 @@ class Data:
         note = f"resampled from dt = {self.dt:g}, with an anti-aliasing filter"
         return self._with_table(np.column_stack(columns), note, dt=dt)
 
-    def to_pandas(self) -> "pd.DataFrame":
+    def to_pandas(self) -> pd.DataFrame:
         """Return the inputs, then the outputs, indexed by time. `read` takes it back."""
         import pandas as pd
 
@@ -287,7 +289,7 @@ class Data:
         }
         return frame
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         """Plot each output, then each input, against time."""
         from sysid_nn.plots.signals import plot_channels
 
@@ -295,7 +297,7 @@ class Data:
         table = np.hstack([self.y, self.u])
         return plot_channels(self.time, table, labels, len(self.outputs), self.time_label)
 
-    def _with_table(self, table: Array, note: str, **changes: Any) -> "Data":
+    def _with_table(self, table: Array, note: str, **changes: Any) -> Data:
         u, y = np.hsplit(table, [len(self.inputs)])
         return self.replace(u=u, y=y, notes=(*self.notes, note), **changes)
 
@@ -305,7 +307,7 @@ class Data:
     def __len__(self) -> int:
         return len(self.u)
 
-    def __getitem__(self, rows: slice) -> "Data":
+    def __getitem__(self, rows: slice) -> Data:
         if not _is_consecutive(rows):
             raise SettingError(
                 "A record takes slices of consecutive samples, such as data[100:500]. Use "
@@ -349,7 +351,7 @@ def _clock(dt: Any, start: Any, time_unit: str, origin: Any, *tables: Any) -> di
         raise SettingError(f"start must be a number, but it is {start!r}. A date goes in origin=.")
     try:
         origin = None if origin is None else np.datetime64(origin).astype("datetime64[ns]")
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise SettingError(f"origin must be a date and time, but it is {origin!r}.") from None
     dt = _index_step(tables) if dt is None else positive_number("dt", dt)
     return {"dt": dt, "start": float(start), "time_unit": time_unit, "origin": origin}

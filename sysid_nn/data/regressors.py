@@ -1,7 +1,9 @@
 """Which past outputs and inputs a model looks at, and the matrix of their values."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -15,8 +17,8 @@ from sysid_nn.errors import MOST_VALUES, DataError, SettingError, whole_number, 
 if TYPE_CHECKING:
     import pandas as pd
 
-Orders: TypeAlias = int | Sequence[int] | Sequence[Sequence[int]] | Indices
-Lags: TypeAlias = Sequence[int] | Sequence[Sequence[int]] | Mapping[str, Sequence[int]]
+type Orders = int | Sequence[int] | Sequence[Sequence[int]] | Indices
+type Lags = Sequence[int] | Sequence[Sequence[int]] | Mapping[str, Sequence[int]]
 
 _LONGEST_LAG = 1_000_000
 
@@ -54,7 +56,7 @@ class Taps(NamedTuple):
         """The longest lag."""
         return int(self.lags.max(initial=0))
 
-    def of_output(self, output: int) -> "Taps":
+    def of_output(self, output: int) -> Taps:
         """Return the regressors in one output's equation."""
         used = self.used[output]
         return Taps(self.channels[used], self.lags[used], self.used[:, used])
@@ -160,7 +162,7 @@ class Regressors:
         taps = self.taps(first.input_channels, first.output_channels)
         return taps.labels(first.outputs + first.inputs)
 
-    def matrix(self, data: Records, outputs: Any = None) -> "pd.DataFrame":
+    def matrix(self, data: Records, outputs: Any = None) -> pd.DataFrame:
         """Return the NARX matrix, or the OE one if simulated `outputs` replace the measured.
 
         The index is the sample that a row predicts, under the experiment for a list. A row is left

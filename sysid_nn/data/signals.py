@@ -134,7 +134,7 @@ def steps(
     array([0., 1., 2., 3., 4.])
     """
     count, rng = _prepared(length, channels, seed)
-    limits = [whole_number("hold", n, 1) for n in (hold if np.iterable(hold) else [hold, hold])]  # type: ignore[union-attr]
+    limits = [whole_number("hold", n, 1) for n in (hold if np.iterable(hold) else [hold, hold])]
     if len(limits) != 2 or limits[0] > limits[1]:
         raise SettingError(f"hold is {hold!r}. Give a number of samples, or (shortest, longest).")
     within_limit(limits[1], MOST_VALUES, "samples a step", "Lower hold")

@@ -85,7 +85,7 @@ class Descent:
         """Half the summed squared error reached, without the penalty; infinite if it diverged."""
         return float(np.nan_to_num(self._at(self.x).cost, nan=np.inf, posinf=np.inf))
 
-    def branch(self, **changes: Any) -> "Descent":
+    def branch(self, **changes: Any) -> Descent:
         """Return a descent that goes on from here with these changes, and leaves this one be."""
         fresh: dict[str, Any] = {
             "curve": list(self.curve),

@@ -3,23 +3,23 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 
 from sysid_nn.base.arrays import Array, Mask, bridged, mean_of_known, stretches
 from sysid_nn.core.disturbance import Disturbance, Whitener
-from sysid_nn.core.structure import Run, Trace
+from sysid_nn.core.structure import Run, Structure, Trace
 from sysid_nn.core.training import Training
 from sysid_nn.data.experiments import Segment, Signature, liveliest, of_output
 from sysid_nn.data.lagged import moments, unexplained_by
-from sysid_nn.fit.error import Fit, Form, OutputError
+from sysid_nn.fit.error import Fit, OutputError
 from sysid_nn.fit.score import STRETCHES, Score
 from sysid_nn.fit.starts import Solve, spans, within
 from sysid_nn.metrics import significant
 from sysid_nn.optimize.minimize import NormalEquations, Point, penalised
 
-Allowance: TypeAlias = bool | Literal["auto"]
+type Allowance = bool | Literal["auto"]
 ALLOWANCES = ("auto", True, False)
 _ROUNDS = 8
 # A memory is short if the record spans this many of its time constants.
@@ -37,7 +37,7 @@ _FEWEST_MOVES = 6
 _FAR_BETTER = 0.8
 
 
-class Disturbed(OutputError[Form]):
+class Disturbed[Form: Structure](OutputError[Form]):
     """A problem whose errors, and their derivatives, pass through a disturbance's inverse.
 
     Its least squares are the maximum of the likelihood under that disturbance.
@@ -53,14 +53,14 @@ class Disturbed(OutputError[Form]):
         self._laws = disturbance.scaled(np.full(len(disturbance.laws), 1 / self.size)).laws
 
     @classmethod
-    def at(cls, problem: OutputError[Form], x: Array) -> "Disturbed[Form]":
+    def at(cls, problem: OutputError[Form], x: Array) -> Disturbed[Form]:
         """Return a problem under the disturbance that suits its errors at `x`."""
         return cls(problem.dynamics, problem.started_runs(x), disturbance_of(problem.run_errors(x)))
 
-    def with_runs(self, runs: Sequence[Run], structure: Form | None = None) -> "Disturbed[Form]":
+    def with_runs(self, runs: Sequence[Run], structure: Form | None = None) -> Disturbed[Form]:
         return Disturbed(structure or self.dynamics, runs, self.disturbance)
 
-    def retuned(self, x: Array) -> "Disturbed[Form]":
+    def retuned(self, x: Array) -> Disturbed[Form]:
         return Disturbed(
             self.dynamics, self.runs, disturbance_of(self.run_errors(x), self.disturbance)
         )
@@ -68,7 +68,9 @@ class Disturbed(OutputError[Form]):
     def __call__(self, x: Array) -> Point[NormalEquations]:
         """A scaled state is of about unit size, and is held there unless the targets say more."""
         is_state = np.arange(len(x)) >= len(self.parameters(x))
-        return penalised(super().__call__, self.size**2 * is_state, np.zeros(len(x)))(x)
+        return penalised(super().__call__, np.where(is_state, self.size**2, 0.0), np.zeros(len(x)))(
+            x
+        )
 
     def badness(self, x: Array) -> float:
         """Return -2 log likelihood, up to a constant, with the initial states integrated out.
@@ -126,7 +128,9 @@ def without_levels(segments: Sequence[Segment]) -> list[Segment]:
     return [Segment(*np.hsplit(table, [segments[0].u.shape[1]])) for table in tables]
 
 
-def fit_disturbed(plain: Fit[Form], starts: list[Array], solve: Solve) -> Fit[Form]:
+def fit_disturbed[Form: Structure](
+    plain: Fit[Form], starts: list[Array], solve: Solve
+) -> Fit[Form]:
     """Fit the plant and the disturbance in turn, from a plain fit and from other starts."""
     laws = np.tile(ANY_LEVEL * np.sqrt(plain.mean_square) / 10, (plain.problem.targets.shape[1], 1))
     level = Disturbed(plain.structure, plain.problem.runs, Disturbance.of(laws))
@@ -142,7 +146,7 @@ def fit_disturbed(plain: Fit[Form], starts: list[Array], solve: Solve) -> Fit[Fo
     return long if significant(badness(short) - badness(long), 1 + n_states) else short
 
 
-def _in_turn(fit: Fit[Form], solve: Solve) -> Fit[Form]:
+def _in_turn[Form: Structure](fit: Fit[Form], solve: Solve) -> Fit[Form]:
     for _ in range(_ROUNDS):
         problem = Disturbed.at(fit.problem, fit.solution.x)
         before, fit = problem(fit.solution.x).cost, solve(problem, [fit.parameters])
@@ -151,7 +155,7 @@ def _in_turn(fit: Fit[Form], solve: Solve) -> Fit[Form]:
     return fit
 
 
-def stable_unless_shown(fit: Fit[Form], solve: Solve) -> Fit[Form]:
+def stable_unless_shown[Form: Structure](fit: Fit[Form], solve: Solve) -> Fit[Form]:
     """Return a fit with an unstable pole only if the data shows that past the disturbance.
 
     An initial state can be tuned to hide such a pole on one record. From rest it blows up.
@@ -253,7 +257,7 @@ def held_out_score(fold: int, problem: OutputError[Any], x: Array) -> Score:
     return Score(*np.array_split(pooled, STRETCHES))
 
 
-def allowing(
+def allowing[Form: Structure](
     disturbance: Allowance,
     plain: Fit[Form],
     segments: Sequence[Segment],

@@ -5,7 +5,7 @@ time and outputs. S comes from an autoregression of each output's errors.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import lapack
@@ -22,7 +22,6 @@ from sysid_nn.optimize.minimize import NormalEquations, Point, Solution
 
 # Numbers in a Jacobian from which a second core pays.
 _LARGE = 1_000_000
-Form = TypeVar("Form", bound=Structure)
 # Correlation between one chunk of the Jacobian and the next is neglected, so chunks are long.
 _CHUNK_NUMBERS = 2_000_000
 
@@ -61,7 +60,7 @@ def _products(
     return gram, pull
 
 
-class OutputError(Generic[Form]):
+class OutputError[Form: Structure]:
     """Half the summed squared error of some runs, in the parameters and their initial states."""
 
     def __init__(self, dynamics: Form, runs: Sequence[Run]) -> None:
@@ -73,11 +72,11 @@ class OutputError(Generic[Form]):
         )
 
     @classmethod
-    def on(cls, structure: Form, segments: Sequence[Segment]) -> "OutputError[Form]":
+    def on(cls, structure: Form, segments: Sequence[Segment]) -> OutputError[Form]:
         """Return the problem of fitting a structure to these segments."""
         return cls(structure, [structure.run_on(segment) for segment in segments])
 
-    def with_runs(self, runs: Sequence[Run], structure: Form | None = None) -> "OutputError[Form]":
+    def with_runs(self, runs: Sequence[Run], structure: Form | None = None) -> OutputError[Form]:
         """Return the same kind of problem on other runs, and perhaps of another structure."""
         return OutputError(structure or self.dynamics, runs)
 
@@ -90,7 +89,7 @@ class OutputError(Generic[Form]):
 
     def split(
         self, fold: int, stretches: int | None, folds: int = FOLDS
-    ) -> tuple["OutputError[Form]", "OutputError[Form]"]:
+    ) -> tuple[OutputError[Form], OutputError[Form]]:
         """Return problems, in the same unknowns, for the kept targets and for those `hidden`."""
         pairs = list(zip(self.runs, self.hidden(fold, stretches, folds), strict=True))
         kept = [run._replace(y=np.where(mask, np.nan, run.y)) for run, mask in pairs]
@@ -113,7 +112,7 @@ class OutputError(Generic[Form]):
         with np.errstate(all="ignore"):
             return [trace.outputs - run.y for trace, run in pairs]
 
-    def retuned(self, x: Array) -> "OutputError[Form]":
+    def retuned(self, x: Array) -> OutputError[Form]:
         """Return the problem to go on with from `x`."""
         return self
 
@@ -193,7 +192,7 @@ class OutputError(Generic[Form]):
         return Point(0.5 * sum(float(np.vdot(error, error)) for error in errors), quadratic)
 
 
-class Fit(NamedTuple, Generic[Form]):
+class Fit[Form: Structure](NamedTuple):
     """A problem, and where the optimiser ended on it."""
 
     problem: OutputError[Form]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,9 +13,8 @@ from sysid_nn.core.model import Model
 from sysid_nn.data.experiments import Records, as_records
 from sysid_nn.data.faults import from_running_median, output_spikes, usual_size, wild
 from sysid_nn.data.record import Data
-from sysid_nn.errors import Arguments, SettingError, one_of
+from sysid_nn.errors import SettingError, one_of
 
-Fitted = TypeVar("Fitted", bound=Model)
 _MOST_FITS = 5
 # Bursts of up to half this many samples count as spikes; a longer error is the model's.
 _WINDOW = 11
@@ -23,10 +22,10 @@ _WINDOW = 11
 _SUSPECT, _WILD = 5.0, 12.0
 # Of the output's spread: on noise-free data, smaller errors are not worth a refit.
 _NEGLIGIBLE = 1e-3
-Loss: TypeAlias = Literal["squared", "robust"]
+type Loss = Literal["squared", "robust"]
 
 
-def fit_robustly(fit: Callable[[list[Data]], Fitted], records: list[Data]) -> Fitted:
+def fit_robustly[Fitted: Model](fit: Callable[[list[Data]], Fitted], records: list[Data]) -> Fitted:
     """Minimise the sum of `min(e², c²)`, with c taken from the residuals e.
 
     It refits without the samples beyond c, `training.outliers`, until they stay the same.
@@ -74,7 +73,9 @@ def _far(measured: Array, fitted: Array, before: Mask) -> Mask:
     return (suspect & sticks_out) | (error > _WILD * size) | is_code
 
 
-def estimator(estimate: Callable[Arguments, Fitted]) -> Callable[Arguments, Fitted]:
+def estimator[**Arguments, Fitted: Model](
+    estimate: Callable[Arguments, Fitted],
+) -> Callable[Arguments, Fitted]:
     """Run `estimate(data, ..., loss="squared")` on one BLAS thread, and give `loss` its meaning.
 
     The estimator declares that keyword and ignores it.
@@ -92,7 +93,9 @@ def estimator(estimate: Callable[Arguments, Fitted]) -> Callable[Arguments, Fitt
     return run  # type: ignore[return-value]
 
 
-def separate_orders(estimate: Callable[Arguments, Fitted]) -> Callable[Arguments, Fitted]:
+def separate_orders[**Arguments, Fitted: Model](
+    estimate: Callable[Arguments, Fitted],
+) -> Callable[Arguments, Fitted]:
     """Refuse all orders in one list, as MATLAB takes them, with the call to write instead."""
 
     @wraps(estimate)

@@ -78,7 +78,7 @@ class Probe(NamedTuple):
     high: Array
 
     @classmethod
-    def of(cls, records: Sequence[Data], seed: int, in_loop: bool = False) -> "Probe":
+    def of(cls, records: Sequence[Data], seed: int, in_loop: bool = False) -> Probe:
         """Splice the records' inputs anew, and expect the range that was measured.
 
         A controller's inputs are not those of an open loop, so for those it steps between levels.
@@ -89,11 +89,13 @@ class Probe(NamedTuple):
         spliced = spliced_input((u - mean) / spread, min(8 * len(u), _LONGEST_PROBE), rng)
         if in_loop:
             holds = rng.integers(5, 50, len(spliced) // 50 + 1)
-            spliced = np.vstack([spliced[: len(spliced) // 2], np.repeat(rng.choice(spliced, len(holds)), holds, 0)])
+            spliced = np.vstack(
+                [spliced[: len(spliced) // 2], np.repeat(rng.choice(spliced, len(holds)), holds, 0)]
+            )
         inputs = records[0].replace(u=spliced * spread + mean, y=None)
         return cls(inputs, np.nanmin(y, axis=0), np.nanmax(y, axis=0))
 
-    def widened_by(self, linear: Model) -> "Probe":
+    def widened_by(self, linear: Model) -> Probe:
         """Expect a linear model's range too: an integrator rightly leaves the measured one."""
         reached = np.vstack([self.low, self.high, self.response(linear)])
         return Probe(self.inputs, np.nanmin(reached, axis=0), np.nanmax(reached, axis=0))

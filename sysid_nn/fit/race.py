@@ -117,7 +117,7 @@ class Race:
         """Return a new draw of rivals for each of the starts that were asked for."""
         return [self.task.begin(self._rng) for _ in range(self.settings.starts)]
 
-    def again(self, plain: Rival, under: Disturbance) -> "Race":
+    def again(self, plain: Rival, under: Disturbance) -> Race:
         """Return this race under a disturbance, which the `plain` leader joins from where it is."""
         race = copy(self)
         race.under = under

@@ -63,7 +63,7 @@ class Score:
         return correlation_time(self.errors)
 
     @np.errstate(all="ignore")
-    def is_level_with(self, best: "Score") -> bool:
+    def is_level_with(self, best: Score) -> bool:
         """Return whether the squared errors exceed a `best` one's by one standard error at most."""
         excess = self.errors**2 - best.errors**2
         count = max(np.sum(~np.isnan(excess)), 1)
@@ -72,11 +72,11 @@ class Score:
             self.size**2 <= best.size**2 * (1 + min(error, np.sqrt(2 * best.lasting / count)))
         )
 
-    def increments(self, carried: float = 1.0) -> "Score":
+    def increments(self, carried: float = 1.0) -> Score:
         """Return the score of `e(t) - carried e(t-1)`, to which a drift adds little."""
         return Score(*(block[1:] - carried * block[:-1] for block in self.blocks))
 
-    def whitened(self) -> "Score":
+    def whitened(self) -> Score:
         """Return the score of what the errors' own past leaves open."""
         filters = [whitener(column[~np.isnan(column)]) for column in self.errors.T]
 
@@ -84,13 +84,13 @@ class Score:
             # Just after a gap little can be foreseen. The same samples count for every model.
             scored = ~np.isnan(errors + np.roll(errors, 1, axis=0))
             scored = np.where(scored.any(axis=0), scored, ~np.isnan(errors))
-            columns = map(np.convolve, np.nan_to_num(errors).T, filters)
+            columns = map(np.convolve, np.nan_to_num(errors).T, filters, strict=True)
             return np.where(scored, np.column_stack([c[: len(errors)] for c in columns]), np.nan)
 
         return Score(*map(surprises, self.blocks))
 
     @np.errstate(all="ignore")
-    def gain_over(self, other: "Score", lasting: float | None = None) -> float:
+    def gain_over(self, other: Score, lasting: float | None = None) -> float:
         """Return how much smaller these errors are, as a chi-squared, on the samples both have.
 
         The test allows for errors that are `lasting`, by default for as long as these are.

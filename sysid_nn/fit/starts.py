@@ -14,13 +14,14 @@ which is harmless until a pole is near the circle.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from sysid_nn.base.arrays import Array
+from sysid_nn.core.structure import Structure
 from sysid_nn.data.experiments import PART, Segment, liveliest
-from sysid_nn.fit.error import Fit, Form, OutputError
+from sysid_nn.fit.error import Fit, OutputError
 from sysid_nn.metrics import correlation_time
 from sysid_nn.optimize.minimize import Iteration, NormalEquations, Point, Solution, minimize
 
@@ -28,7 +29,7 @@ from sysid_nn.optimize.minimize import Iteration, NormalEquations, Point, Soluti
 REPRESENTATIVE = 1.3
 _TRIAL_ITERATIONS = 8
 _REFILLS = 3
-Solve: TypeAlias = Callable[[OutputError[Any], list[Array]], Fit[Any]]
+type Solve = Callable[[OutputError[Any], list[Array]], Fit[Any]]
 # A memory is long if the record spans fewer time constants than this.
 _TIME_CONSTANTS = 10
 # In units of chi-squared.
@@ -38,7 +39,7 @@ _HELD_BACK = "stopped early: a longer memory would not fit significantly better"
 _WEIGHT = 4.0
 
 
-def fit_by_parts(
+def fit_by_parts[Form: Structure](
     structure: Form,
     segments: Sequence[Segment],
     starts: Callable[[Sequence[Segment]], list[Array]],
@@ -58,7 +59,9 @@ def fit_by_parts(
     return solve(whole, found + starts(part))
 
 
-def refilled(fit: Fit[Form], solve: Solve, column: int, first: int = 0) -> Fit[Form]:
+def refilled[Form: Structure](
+    fit: Fit[Form], solve: Solve, column: int, first: int = 0
+) -> Fit[Form]:
     """Fit a predictor again, feeding back its own predictions of the outputs that are missing.
 
     The runs' signals hold the outputs from `column` on, and are changed from row `first` on.
@@ -72,7 +75,7 @@ def refilled(fit: Fit[Form], solve: Solve, column: int, first: int = 0) -> Fit[F
     return fit
 
 
-def best_of(
+def best_of[Form: Structure](
     problem: OutputError[Form],
     starts: Sequence[Array],
     max_iterations: int,
@@ -187,7 +190,7 @@ def forgetful(fit: Fit[Any], starts: list[Array], limit: int) -> Fit[Any]:
     return Fit(problem, replace(best, cost=problem(best.x).cost))
 
 
-class _Held(OutputError[Form]):
+class _Held[Form: Structure](OutputError[Form]):
     """A problem with a steep cost on a pole that dies away by too few time constants in a run."""
 
     def __init__(self, free: OutputError[Form], time_constants: float) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from sysid_nn.fit.error import OutputError
 from sysid_nn.nets.net import Net, Start
 from sysid_nn.optimize.minimize import Method, method_name, minimize
 
-Penalty: TypeAlias = float | Literal["auto", "holdout", "evidence"]
+type Penalty = float | Literal["auto", "holdout", "evidence"]
 
 
 class Trainee(NamedTuple):
@@ -34,7 +34,7 @@ class Trainee(NamedTuple):
     runs: Sequence[Run]
 
     @classmethod
-    def on(cls, graph: Graph, segments: Sequence[Segment]) -> "Trainee":
+    def on(cls, graph: Graph, segments: Sequence[Segment]) -> Trainee:
         """Return a graph with runs that start from a state of zero."""
         return cls(graph, [graph.run_on(segment) for segment in segments])
 
@@ -48,19 +48,19 @@ class Trainee(NamedTuple):
         """That problem's unknowns, at their present values."""
         return self.problem.unknowns(self.graph.parameters)
 
-    def at(self, x: Array) -> "Trainee":
+    def at(self, x: Array) -> Trainee:
         """Return the graph and runs with the unknowns set to `x`."""
         problem = self.problem
         return Trainee(self.graph.with_parameters(problem.parameters(x)), problem.started_runs(x))
 
-    def refitted(self, held: Mask) -> "Trainee":
+    def refitted(self, held: Mask) -> Trainee:
         """Fit the initial states, and the parameters that are not `held`, in a few steps."""
         x = self.x
         slack = np.where(np.pad(held, (0, len(x) - len(held))), 0.0, np.inf)
         bounds = x - slack, x + slack
         return self.at(minimize(self.problem, x, bounds=bounds, max_iterations=3, damping=1e-5).x)
 
-    def cut(self, spans: Sequence[Sequence[slice]]) -> "Trainee":
+    def cut(self, spans: Sequence[Sequence[slice]]) -> Trainee:
         """Return these stretches of each run, each from the state that the graph has there."""
         graph, pieces = self.graph, []
         for run, wanted in zip(self.runs, spans, strict=True):

@@ -426,7 +426,7 @@ class GramCheck(NamedTuple):
     valid: bool
 
     @classmethod
-    def of(cls, gram: Array) -> "GramCheck":
+    def of(cls, gram: Array) -> GramCheck:
         """Judge a square matrix."""
         if not np.isfinite(gram).all():
             return cls(np.inf, -np.inf, False)

@@ -1,5 +1,7 @@
 """`GP`: the settings of a Gaussian process, and the fitted one that `regress` returns."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import KW_ONLY
 from numbers import Real
@@ -42,7 +44,7 @@ class GP(SelfFitting, stored_type="gp"):
     GP(Matern(length=1, variance=1, nu=2.5), mean='linear')
     """
 
-    kernel: "Kernel | None" = None
+    kernel: Kernel | None = None
     mean: Any = None
     _: KW_ONLY
     noise: Any = None
@@ -69,7 +71,7 @@ class GP(SelfFitting, stored_type="gp"):
                 raise SettingError(f"inducing is {self.inducing}. Lower it to {_MOST_POINTS}.")
 
     @classmethod
-    def ridge(cls, kernel: "Kernel", penalty: float | None = None) -> "GP":
+    def ridge(cls, kernel: Kernel, penalty: float | None = None) -> GP:
         """Return kernel ridge regression, `k(x, X) (K + penalty I)^-1 y`.
 
         The kernel is used as it is. Without a `penalty`, leave-one-out chooses one.
@@ -192,7 +194,7 @@ class GPFunction(Immutable, stored_type="gp-function"):
         draws = np.stack([gaussian_draws(c, count, rng) for c in covariances], axis=-1)
         return self._shaped(means[:, None] + draws)
 
-    def plot(self, X: Any, data: tuple[Any, Any] | None = None) -> "Figure":
+    def plot(self, X: Any, data: tuple[Any, Any] | None = None) -> Figure:
         """Plot a function of one input along `X` with its 95% bands, and `data=(X, y)` as dots."""
         from sysid_nn.plots.signals import plot_bands
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from numbers import Real
-from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -18,10 +18,10 @@ from sysid_nn.errors import (
     within_limit,
 )
 
-Numbers: TypeAlias = float | tuple[float, ...]
+type Numbers = float | tuple[float, ...]
 # A kernel's values (or one number for all), and a function that takes a weight for each value and
 # returns the gradient of their weighted sum in the logarithms of the hyperparameters.
-Traced: TypeAlias = tuple[Any, Callable[[Array], list[Any]]]
+type Traced = tuple[Any, Callable[[Array], list[Any]]]
 
 
 class Hyper(Immutable, stored_type="hyperparameter"):
@@ -123,7 +123,7 @@ class Pairs(NamedTuple):
         """The shape of a kernel's values."""
         return (len(self.x),) if self.z is None else (len(self.x), len(self.z))
 
-    def mapped(self, function: Callable[[Array], Array]) -> "Pairs":
+    def mapped(self, function: Callable[[Array], Array]) -> Pairs:
         """Return the pairs of a function of the rows."""
         return Pairs(function(self.x), None if self.z is None else function(self.z), self.noisy)
 
@@ -201,14 +201,14 @@ class Kernel(Immutable):
         own = {name: fixed(h.value if isinstance(h, Hyper) else h) for name, h in own.items()}
         return replace(self, **own, **{name: part.frozen() for name, part in self._parts.items()})
 
-    def walk(self) -> Iterator["Kernel"]:
+    def walk(self) -> Iterator[Kernel]:
         """Yield this kernel and all those inside it."""
         yield self
         for part in self._parts.values():
             yield from part.walk()
 
     @property
-    def _parts(self) -> dict[str, "Kernel"]:
+    def _parts(self) -> dict[str, Kernel]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Kernel)}
 
     def _value(self, name: str) -> Array:
@@ -221,13 +221,13 @@ class Kernel(Immutable):
         }
         return replace(self, **own, **{k: part._taking(values) for k, part in self._parts.items()})
 
-    def __add__(self, other: "Kernel | float") -> "Kernel":
+    def __add__(self, other: Kernel | float) -> Kernel:
         return Sum(self, other if isinstance(other, Kernel) else Constant(other))
 
-    def __radd__(self, other: float) -> "Kernel":
+    def __radd__(self, other: float) -> Kernel:
         return self + other if other else self
 
-    def __mul__(self, other: "Kernel | float") -> "Kernel":
+    def __mul__(self, other: Kernel | float) -> Kernel:
         own = getattr(self, "variance", None)
         if not isinstance(other, Kernel):
             factor = checked("A kernel's factor", other)
@@ -242,7 +242,7 @@ class Kernel(Immutable):
 
     __rmul__ = __mul__
 
-    def __pow__(self, exponent: int) -> "Kernel":
+    def __pow__(self, exponent: int) -> Kernel:
         return PolynomialOf(self, (0.0,) * whole_number("A kernel's power", exponent, 1) + (1.0,))
 
     def __repr__(self) -> str:

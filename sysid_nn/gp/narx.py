@@ -242,7 +242,7 @@ class GPNarxModel(NarxModel, kw_only=True, stored_type="gp-narx"):
         return stored | {"channels": stage.channels, "lags": stage.lags, "gp": self.function}
 
     @classmethod
-    def _from_stored(cls, entries: dict[str, Any]) -> "GPNarxModel":
+    def _from_stored(cls, entries: dict[str, Any]) -> GPNarxModel:
         stage = as_stage(entries.pop("gp"), entries.pop("channels"), entries.pop("lags"))
         graph = Graph((stage,), len(entries["signals"].inputs), stage.n_outputs)
         return super()._from_stored(entries | {"graph": graph})

@@ -29,11 +29,11 @@ class Rows(NamedTuple):
     basis: Array
     y: Array
 
-    def take(self, chosen: Indices | slice) -> "Rows":
+    def take(self, chosen: Indices | slice) -> Rows:
         """Return some of the rows."""
         return Rows(self.x[chosen], self.basis[chosen], self.y[chosen])
 
-    def at_most(self, count: int, rng: np.random.Generator) -> "Rows":
+    def at_most(self, count: int, rng: np.random.Generator) -> Rows:
         """Return all the rows, or `count` of them at random."""
         return self if len(self.y) <= count else self.take(rng.permutation(len(self.y))[:count])
 

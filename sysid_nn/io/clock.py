@@ -59,7 +59,7 @@ class Stamps(NamedTuple):
     notes: list[str]
 
 
-def parts_of(cells: "pd.Series[Any]") -> set[str]:
+def parts_of(cells: pd.Series[Any]) -> set[str]:
     """Return which of "date" and "time" a column of stamps holds."""
     if cells.dtype.kind == "M":
         return (
@@ -76,7 +76,7 @@ def parts_of(cells: "pd.Series[Any]") -> set[str]:
     return {"date"} if dated else {"date", "time"}
 
 
-def read_stamps(columns: list["pd.Series[Any]"], options: Options) -> Stamps:
+def read_stamps(columns: list[pd.Series[Any]], options: Options) -> Stamps:
     """Read one column of stamps, or a column of dates and one of times."""
     cells = columns[0]
     if cells.dtype.kind == "m":
@@ -105,7 +105,7 @@ def _first_stamp(cells: Any) -> str:
     return next((text for cell in cells if is_stamp(text := str(cell).strip())), "")
 
 
-def _texts(cells: "pd.Series[Any]") -> Texts:
+def _texts(cells: pd.Series[Any]) -> Texts:
     texts = cells.to_numpy(object, na_value="")
     if pd.api.types.infer_dtype(texts) != "string" or any(t != t.strip() for t in texts[:20]):
         texts = np.array([str(text).strip() for text in texts], object)

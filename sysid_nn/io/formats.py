@@ -242,7 +242,7 @@ def _open(path: Path, options: Options) -> list[Table]:
             raise DataError("it is empty. Export the log again.")
         kind, reader = _format(content)
         return reader(content, path, options)
-    except (SysidError, MemoryError):
+    except SysidError, MemoryError:
         raise
     # Each library has exceptions of its own for a damaged file.
     except Exception as error:
@@ -320,7 +320,7 @@ def _spreadsheet(content: bytes, _: Path, options: Options) -> list[Table]:
     return tables
 
 
-def _has_commas(cells: "pd.Series[Any]") -> bool:
+def _has_commas(cells: pd.Series[Any]) -> bool:
     return cells.dtype.kind == "O" and any("," in str(cell) for cell in cells)
 
 

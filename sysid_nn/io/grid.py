@@ -163,9 +163,13 @@ class Grid(NamedTuple):
     notes: list[str]
 
 
-def was_retimed(notes: Sequence[str]) -> bool:
-    """Return whether a record's notes say that its times are no longer those of its log."""
-    return any(note.endswith(RETIMED) for note in notes)
+def _was_retimed(data: Data) -> bool:
+    return any(note.endswith(RETIMED) for note in data.notes)
+
+
+def origin_of(data: Data) -> np.datetime64 | None:
+    """Return the date at time zero, unless the record's times are no longer those of its log."""
+    return None if _was_retimed(data) else data.origin
 
 
 def most_rows(rows: int) -> int:
@@ -255,7 +259,7 @@ def _in_order(times: Array, notes: list[str]) -> Indices:
     steps = np.diff(times[rows])
     if not steps.any():
         return rows
-    if (steps < 0).sum() > max(2, 4 * (steps > 0).sum()) or (steps <= 0).all():
+    if (steps < 0).sum() > max(2, 4 * int((steps > 0).sum())) or (steps <= 0).all():
         rows, steps = rows[::-1], -steps[::-1]
         notes.append("reversed the rows, which had the newest first")
     usual = np.median(np.abs(steps[steps != 0]))
@@ -460,7 +464,7 @@ def join(*records: Data | Sequence[Data], dt: float | None = None) -> Data:
 
 def _starts(parts: list[Data]) -> list[float]:
     """Return each record's first time on the clock of the first record."""
-    if any(was_retimed(part.notes) for part in parts):
+    if any(map(_was_retimed, parts)):
         raise DataError(
             "A record's clock restarted or had a gap cut short, so its times are not the log's. "
             "Split that file at the break, and join each part."

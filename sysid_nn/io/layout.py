@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, takewhile
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from sysid_nn.errors import DataError
 from sysid_nn.io.cells import (
@@ -22,7 +22,7 @@ from sysid_nn.io.cells import (
 )
 from sysid_nn.io.table import Table
 
-Row: TypeAlias = list[str]
+type Row = list[str]
 MOST_HEADER_ROWS = 5000
 _LOOK_AHEAD = 24
 _FAILURES = {"bad", "bad input", "err", "error", "fault", "invalid", "timeout"}
@@ -55,7 +55,7 @@ class Shape(NamedTuple):
     first_is_text: bool
 
     @classmethod
-    def of(cls, sample: Sequence[Row]) -> "Shape | None":
+    def of(cls, sample: Sequence[Row]) -> Shape | None:
         """Return the shape that holds most of the values in rows from all over a file."""
         patterns = [tuple(k for k, text in enumerate(row) if is_value(text)) for row in sample]
         weights: Counter[tuple[int, ...]] = Counter()

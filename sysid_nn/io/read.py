@@ -1,10 +1,9 @@
 """`read`: from a log file or a DataFrame, and a choice of columns, to a record."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -20,7 +19,7 @@ from sysid_nn.io.formats import frame_table, open_tables
 from sysid_nn.io.grid import Grid, on_grid
 from sysid_nn.io.table import Choice, Column, Options, Table, unknown_column, values_of
 
-Columns: TypeAlias = Choice | Sequence[Choice] | None
+type Columns = Choice | Sequence[Choice] | None
 
 
 @plain_options
@@ -71,7 +70,8 @@ def read(
         raise DataError(
             f"Choose inputs and outputs (-u and -y) among the columns {_listed(table)}."
         )
-    return make_log(table, picks[0], picks[1], options).data
+    data = make_log(table, picks[0], picks[1], options).data
+    return data if isinstance(source, pd.DataFrame) else data.replace(source=Path(source).name)
 
 
 def _labels_first(source: object, columns: Columns) -> list[Choice]:

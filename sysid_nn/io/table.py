@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -23,7 +23,7 @@ from sysid_nn.io.cells import (
     split_heading,
 )
 
-Choice: TypeAlias = str | int
+type Choice = str | int
 _MOST_LISTED = 40
 # What SCPI instruments write for an overload (9.9e37) and for "not a number" (9.91e37) lies in
 # this range, however a parser rounds it.
@@ -66,7 +66,7 @@ class Column:
     one matrix share its name as their `group`.
     """
 
-    cells: "pd.Series[Any]"
+    cells: pd.Series[Any]
     name: str = ""
     unit: str = ""
     aliases: tuple[str, ...] = ()
@@ -149,7 +149,7 @@ def unknown_column(choice: Choice, tables: Sequence[Table]) -> DataError:
 
 
 def headed_columns(
-    cells: Iterable["pd.Series[Any]"], headings: Sequence[str], units: Mapping[int, str]
+    cells: Iterable[pd.Series[Any]], headings: Sequence[str], units: Mapping[int, str]
 ) -> list[Column]:
     """Return columns with the units taken out of their headings, unless `units` has them."""
     headings = [" ".join(heading.split()) for heading in headings]

@@ -120,7 +120,7 @@ def parse_body(body: Body, table: Table) -> pd.DataFrame:
                 doubtful = all(frame[k].hasnans for k in frame) and bool(bare.search(rows))
             if not doubtful:
                 return _Block(frame, 0, [])
-        except (pd.errors.ParserError, pd.errors.ParserWarning):
+        except pd.errors.ParserError, pd.errors.ParserWarning:
             pass
         rows, empty = bare.subn(b"", rows) if separator != SPACES else (rows, 0)
         regular, garbled = _regular(decoded(rows), separator, width, sample)
@@ -424,7 +424,7 @@ def read_plain(path: Path, size: int, options: Options) -> Table | None:
                 dtype=float,
                 compression=None,
             )
-    except (ValueError, pd.errors.ParserWarning):
+    except ValueError, pd.errors.ParserWarning:
         return None
     # Only the text can tell an empty row from one of missing samples.
     if all(frame[k].hasnans for k in frame):

@@ -1,7 +1,5 @@
 """`arx`, `iv` and `constant`: polynomial models by linear algebra alone."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -246,7 +246,7 @@ class TransferFunctionModel(ContinuousModel, kw_only=True, stored_type="transfer
 
 
 def _named(name: str, meaning: str) -> Any:
-    def value(model: "ProcessModel") -> Any:
+    def value(model: ProcessModel) -> Any:
         if name not in model.form.names:
             raise AttributeError(
                 f"{model.structure} has no {name}, only {', '.join(model.form.names)}."

@@ -1,7 +1,5 @@
 """`impulseest`: a finite impulse response with a Gaussian-process prior, and its model."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import repeat
@@ -284,7 +282,7 @@ def _fit_outputs(
             size == longest
             or (wanted := max(map(_wanted, posed, fits, parts, repeat(longest)))) <= size
         ):
-            return list(map(OutputFit.finished, posed, fits))
+            return list(map(OutputFit.finished, posed, fits, strict=True))
         size = min(wanted, longest)
 
 
@@ -347,7 +345,7 @@ def _fitted_model(
     method = "least squares" if fits[0].kernel == "none" else "marginal likelihood"
     training = Training.scored(
         np.concatenate(targets),
-        list(map(np.subtract, outputs, targets)),
+        list(map(np.subtract, outputs, targets, strict=True)),
         spread,
         method=method + " with a disturbance" * disturbed,
         focus="simulation",

@@ -3,8 +3,6 @@
 Each takes `inputs` and `outputs` as names, and `u0` and `y0` as the operating point.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -198,7 +196,7 @@ def from_control(system: Any, *, u0: Any = 0.0, y0: Any = 0.0) -> StateSpaceMode
 def _numbers(name: str, values: Any, dimensions: int) -> Array:
     try:
         table = np.array(values, ndmin=dimensions).astype(float, casting="same_kind")
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         table = np.array(np.nan)
     if table.ndim != dimensions or not np.isfinite(table).all():
         raise SettingError(

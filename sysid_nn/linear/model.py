@@ -1,5 +1,7 @@
 """What every linear model shares: simulation, prediction and export from its realization."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -45,7 +47,7 @@ class LinearModel(Model, kw_only=True):
         return replace(self, training=None, covariance=None, **self._fields_for(values))
 
     @plain_options
-    def to_control(self, *, dt: float | None = None, pade: int = 6) -> "control.StateSpace":  # type: ignore[override]
+    def to_control(self, *, dt: float | None = None, pade: int = 6) -> control.StateSpace:  # type: ignore[override]
         """Return the python-control system from `u - u0` to `y - y0`.
 
         python-control has no continuous dead time, so that becomes a Padé approximation of order
@@ -106,7 +108,7 @@ class LinearModel(Model, kw_only=True):
         names = channels.names if channels.named else None
         return record.replace(y=outputs + errors * spread, outputs=names, units=units)
 
-    def _linearize(self, u: Array) -> "LinearModel":
+    def _linearize(self, u: Array) -> LinearModel:
         """Return the same dynamics, in deviations from another equilibrium."""
         if (u == self.u0).all():
             return self

@@ -5,8 +5,6 @@ the future outputs. The states are the combinations of the past that best predic
 Nothing assumes that the input is independent of the noise, so feedback gives no bias.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
@@ -238,7 +236,7 @@ def _longest_horizon(experiments: Experiments, shortest: int) -> int:
                 f"The input '{name}' last changes at sample {max(changes)}, before a horizon of "
                 f"{shortest} has passed. Fit such a step test with procest or tfest."
             )
-        longest = min(longest, max(changes) or longest)
+        longest = min(longest, int(max(changes)) or longest)
     return max(longest, shortest)
 
 

@@ -9,7 +9,7 @@ would be the simulation.
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +28,7 @@ from sysid_nn.linear.sampling import Delayed
 from sysid_nn.metrics import significant
 
 _TRIAL_ITERATIONS = 3
-PathFit: TypeAlias = Fit[PathDynamics]
+type PathFit = Fit[PathDynamics]
 # The logarithm of a growth over the record beyond which a simulation fit cannot find its way.
 _GROWTH = 3.0
 

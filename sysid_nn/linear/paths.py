@@ -43,7 +43,7 @@ class PathDynamics:
     skipped: int = 0
     stepped: bool = False
 
-    def moving(self, skipped: int) -> "PathDynamics":
+    def moving(self, skipped: int) -> PathDynamics:
         """Return the same structure with a free initial state."""
         return replace(self, at_rest=False, skipped=skipped)
 
@@ -273,7 +273,7 @@ class _Scan:
             pull[reached] += next(products)[self.delays[reached]]
             for shared in (table[self.delays[reached]] for table in products):
                 gram[reached] -= shared[:, :, None] * shared[:, None]
-            total += y @ y
+            total += float(y @ y)
         ridge = np.diag(1e-10 * np.abs(gram.diagonal(0, 1, 2)).max(axis=0) + 1e-300)
         numerators = np.nan_to_num(np.linalg.solve(gram + ridge, pull[..., None])[..., 0])
         misfits = total - (numerators * pull).sum(axis=1)

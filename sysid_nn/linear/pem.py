@@ -1,7 +1,5 @@
 """`oe`, `armax` and `bj`: the prediction-error method, one output at a time, and its starts."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -42,7 +40,7 @@ def fit_polynomials(
     ends = np.cumsum([predictor.size for predictor in predictors])[:-1]
 
     def equations_at(x: Array) -> list[Equation]:
-        return list(map(Predictor.equation, predictors, np.split(x, ends)))
+        return list(map(Predictor.equation, predictors, np.split(x, ends), strict=True))
 
     unknowns = np.concatenate([fit.parameters for fit in fits])
     equations = equations_at(unknowns)

@@ -49,7 +49,7 @@ class PolynomialModel(LinearModel, kw_only=True, stored_type="polynomial"):
         unknowns: Array,
         covariance: Array,
         **fields: Any,
-    ) -> "PolynomialModel":
+    ) -> PolynomialModel:
         """Build the model whose polynomials between scaled signals a fit's `unknowns` give."""
 
         def arrays_at(x: Array) -> dict[str, Any]:

@@ -141,13 +141,13 @@ class Realization:
             response[:, :, k] = plant.run(np.zeros(len(self.A)), pulse)
         return response
 
-    def rescaled(self, on_inputs: Array, on_outputs: Array) -> "Realization":
+    def rescaled(self, on_inputs: Array, on_outputs: Array) -> Realization:
         """Return the system with its inputs first, and its outputs then, multiplied by these."""
         b, c = self.B * on_inputs, on_outputs[:, None] * self.C
         d = on_outputs[:, None] * self.D * on_inputs
         return Realization(self.A, b, c, d, None if self.K is None else self.K / on_outputs)
 
-    def noise_path(self) -> "Realization":
+    def noise_path(self) -> Realization:
         """Return the system from the innovations e to the outputs."""
         gain = np.zeros(self.C.T.shape) if self.K is None else self.K
         return Realization(self.A, gain, self.C, np.eye(len(self.C)))
@@ -222,7 +222,7 @@ def with_stable_predictor(model: Realization) -> Realization:
     a, c, k, unit = model.A, model.C, model.K, np.eye(len(model.C))
     try:
         spread = solve_discrete_are(a.T, c.T, k @ k.T + 1e-8 * np.eye(len(a)), unit, s=k)
-    except (LinAlgError, ValueError):  # An unstable mode that no output shows.
+    except LinAlgError, ValueError:  # An unstable mode that no output shows.
         return Realization(a, model.B, c, model.D, 0 * k)
     gain = np.linalg.solve(c @ spread @ c.T + unit, (a @ spread @ c.T + k).T).T
     return Realization(a, model.B, c, model.D, gain)

@@ -37,7 +37,7 @@ class Rational(NamedTuple):
         b = (top[1:] - top[0] * poles) * weights
         return Realization(a, b[:, None], np.eye(1, order), top[None, :1])
 
-    def held(self, dt: float) -> "Delayed":
+    def held(self, dt: float) -> Delayed:
         """Return the path as sampled, for an input that is held. It sees two samples of that."""
         whole, fraction = divmod(round(self.delay / dt, 12), 1.0)
         plant = self.realized()
@@ -96,7 +96,7 @@ class Delayed(NamedTuple):
     lags: Indices
 
     @classmethod
-    def of(cls, paths: Sequence[Rational], ny: int, dt: float) -> "Delayed":
+    def of(cls, paths: Sequence[Rational], ny: int, dt: float) -> Delayed:
         """Sample paths that are ordered as in `transfer_matrix`."""
         parts, nu = [path.held(dt) for path in paths], len(paths) // ny
         core = side_by_side([p.core for p in parts], np.repeat(np.arange(ny), nu).tolist(), ny)

@@ -1,7 +1,5 @@
 """`ssest`: a state-space model, started by the subspace method and refined on its own error."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial

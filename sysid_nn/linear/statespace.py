@@ -1,5 +1,7 @@
 """The linear state-space model."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
@@ -38,7 +40,7 @@ class StateSpaceModel(LinearModel, kw_only=True, stored_type="state-space"):
     @classmethod
     def from_scaled(
         cls, signature: Signature, scaled: Realization, **fields: Any
-    ) -> "StateSpaceModel":
+    ) -> StateSpaceModel:
         """Build the model from a realization between scaled signals."""
         plant = scaled.rescaled(1 / signature.u_scale.spread, signature.y_scale.spread)
         return cls(
@@ -48,7 +50,7 @@ class StateSpaceModel(LinearModel, kw_only=True, stored_type="state-space"):
     @classmethod
     def from_affine(
         cls, signature: Signature, scaled: Realization, **fields: Any
-    ) -> "StateSpaceModel":
+    ) -> StateSpaceModel:
         """Do the same for a realization whose last input is 1, which sets the operating point."""
         nx = len(scaled.A)
         # The combinations of the equations at rest in which no state is left.
@@ -82,7 +84,7 @@ class StateSpaceModel(LinearModel, kw_only=True, stored_type="state-space"):
     def _fields_for(self, parameters: Array) -> dict[str, Any]:
         return super()._fields_for(parameters) | {"singular_values": None}
 
-    def plot_singular_values(self) -> "Figure":
+    def plot_singular_values(self) -> Figure:
         """Plot the subspace method's singular values; those that the model keeps stand out."""
         from sysid_nn.plots.diagnostics import plot_singular_values
 

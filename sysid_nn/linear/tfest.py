@@ -1,11 +1,9 @@
 """`tfest` and `procest`: continuous-time paths, fitted one output at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -48,7 +46,7 @@ from sysid_nn.linear.path_search import (
 from sysid_nn.linear.paths import PathDynamics
 from sysid_nn.metrics import significant
 
-Bounds: TypeAlias = Mapping[str, tuple[Any, Any]]
+type Bounds = Mapping[str, tuple[Any, Any]]
 # The least percent fit at which a constant input is believed to have been a step.
 _STEP_LIKE = 30.0
 
@@ -262,7 +260,7 @@ def _limits(form: Form, bounds: Bounds, shape: tuple[int, ...], dt: float) -> Ar
             low, high = pair
             own[0] = np.maximum(own[0], -np.inf if low is None else low)
             own[1] = np.inf if high is None else high
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             own[0] = np.nan
         if not np.all(own[0] <= own[1]) or np.isposinf(own[0]).any():
             raise SettingError(

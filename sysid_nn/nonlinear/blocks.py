@@ -1,5 +1,7 @@
 """Block-oriented models: filters and static curves in a row, and how the row is trained."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -45,7 +47,7 @@ class BlockModel(GraphModel, kw_only=True, stored_type="block"):
         """
         return {label: self._block(k) for k, label in enumerate(self.labels)}
 
-    def plot_blocks(self) -> "Figure":
+    def plot_blocks(self) -> Figure:
         """Plot each filter's magnitude, and each curve over the range seen in estimation."""
         from sysid_nn.plots.diagnostics import Panel, plot_blocks
 

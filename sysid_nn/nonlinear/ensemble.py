@@ -100,7 +100,7 @@ class Ensemble(Model, kw_only=True, stored_type="ensemble"):
     def _order(self, dt: float) -> int:
         return max(member._order(dt) for member in self.members)
 
-    def _resting_at(self, u: Array) -> "Ensemble":
+    def _resting_at(self, u: Array) -> Ensemble:
         return replace(self, rest_at=u)
 
     @cached_property

@@ -44,7 +44,7 @@ class GraphModel(Model, kw_only=True):
         still = np.zeros((1, len(self.inputs)))
         return self.signature.y_scale.undo(self._system(self.dt).run(self.rest, still)[0])
 
-    def _resting_at(self, u: Array) -> "GraphModel":
+    def _resting_at(self, u: Array) -> GraphModel:
         return replace(self, rest=self._equilibrium(u))
 
     def _equilibrium(self, u: Array) -> Array:

@@ -1,7 +1,5 @@
 """`nlarx`: a net on past inputs and outputs or their increments, from a good linear start."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -261,7 +259,7 @@ def linear_starts(segments: Sequence[Segment], taps: Taps) -> list[Trainee]:
 def well_damped(problem: OutputError[Any], n_parameters: int) -> Array:
     """Return the unknowns of a linear fit whose coefficients a ridge penalty keeps small."""
     nothing = problem.unknowns(np.zeros(n_parameters))
-    ridge = 0.01 * problem.n_counted * (np.arange(len(nothing)) < n_parameters)
+    ridge = np.where(np.arange(len(nothing)) < n_parameters, 0.01 * problem.n_counted, 0.0)
     return minimize(
         penalised(problem, ridge, nothing), nothing, max_iterations=10, scale=np.ones(len(nothing))
     ).x

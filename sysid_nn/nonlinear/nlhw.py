@@ -1,7 +1,5 @@
 """`nlhw`: a curve on each input, a linear model, and a curve on each output."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

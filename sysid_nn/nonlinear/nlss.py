@@ -1,7 +1,5 @@
 """`nlss`: a state-space model with a net beside its linear part."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -163,7 +161,10 @@ def _delays_and_plant(
 
 def _delayed(segments: Sequence[Segment], delays: Indices) -> list[Segment]:
     """Delay each input, with its first value held before the start."""
-    return [Segment(np.column_stack([*map(delayed, u.T, delays, u[0])]), y) for u, y in segments]
+    return [
+        Segment(np.column_stack([*map(delayed, u.T, delays, u[0], strict=True)]), y)
+        for u, y in segments
+    ]
 
 
 def _linear_starts(plant: Realization, segments: Sequence[Segment]) -> list[Trainee]:

@@ -1,7 +1,5 @@
 """`nlwh`: a filter, a curve, and a second filter."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from itertools import islice, product
 from typing import Any, NamedTuple

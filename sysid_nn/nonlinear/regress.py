@@ -114,7 +114,7 @@ def physical_weights(stage: Stage, x: Scale, y: Scale) -> dict[str, Any]:
 
 
 @overload
-def regress(X: Any, y: Any, net: GP, *, starts: int = ..., seed: int = ...) -> GPFunction: ...  # type: ignore[overload-overlap]
+def regress(X: Any, y: Any, net: GP, *, starts: int = ..., seed: int = ...) -> GPFunction: ...
 
 
 @overload

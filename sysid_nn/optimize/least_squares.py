@@ -1,7 +1,5 @@
 """`least_squares`: the optimiser, for a residual function of your own."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -102,7 +100,7 @@ def least_squares(
     return found
 
 
-def _is_doubtful(found: Solution, problem: Problem[Quadratic]) -> bool:
+def _is_doubtful(found: Solution, problem: Problem[Any]) -> bool:
     """Return whether a small problem ran out of iterations, or ended where an unknown is idle."""
     with np.errstate(all="ignore"):
         local = problem(found.x).quadratic()
@@ -116,7 +114,7 @@ def _limits(bounds: tuple[Any, Any] | None, size: int) -> tuple[Array, Array]:
         lower, upper = (
             np.broadcast_to(np.array(b, dtype=float), size) for b in bounds or (None, None)
         )
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise SettingError(f"bounds must be (lower, upper), each 1 or {size} numbers.") from None
     return np.where(np.isnan(lower), -np.inf, lower), np.where(np.isnan(upper), np.inf, upper)
 

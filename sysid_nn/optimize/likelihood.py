@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
 from sysid_nn.base.arrays import Array
 
 # Gives a score and its gradient, or raises LinAlgError where it cannot.
-Objective: TypeAlias = Callable[[Array], tuple[float, Array]]
+type Objective = Callable[[Array], tuple[float, Array]]
 
 
 class Peak(NamedTuple):

@@ -4,17 +4,16 @@ Gauss-Newton and gradient descent are its limits. A problem gives the cost at a 
 demand, its local model.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import (
     TYPE_CHECKING,
-    Generic,
     Literal,
     NamedTuple,
     Protocol,
-    TypeAlias,
-    TypeVar,
     get_args,
 )
 
@@ -28,8 +27,8 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-Method: TypeAlias = Literal["lm", "gn", "gd"]
-DampingRule: TypeAlias = Literal["smooth", "textbook"]
+type Method = Literal["lm", "gn", "gd"]
+type DampingRule = Literal["smooth", "textbook"]
 CONVERGED = "converged: the cost no longer falls"
 STATIONARY = "converged: no step lowers the cost"
 EXACT = "converged: the fit is exact"
@@ -58,17 +57,14 @@ class Quadratic(Protocol):
         """Return `step'(J'J)step`."""
 
 
-Local = TypeVar("Local", bound=Quadratic, covariant=True)
-
-
-class Point(NamedTuple, Generic[Local]):
+class Point[Local: Quadratic](NamedTuple):
     """Half the sum of squares at a point. `quadratic` is called only if the point is accepted."""
 
     cost: float
     quadratic: Callable[[], Local]
 
 
-Problem: TypeAlias = Callable[[Array], Point[Local]]
+type Problem[Local: Quadratic] = Callable[[Array], Point[Local]]
 
 
 @dataclass(frozen=True)
@@ -84,7 +80,7 @@ class NormalEquations:
     gradient: Array
 
     @classmethod
-    def dense(cls, hessian: Array, gradient: Array) -> "NormalEquations":
+    def dense(cls, hessian: Array, gradient: Array) -> NormalEquations:
         """Return equations with shared unknowns only."""
         return cls(hessian, np.zeros((0, 0, len(gradient))), np.zeros((0, 0, 0)), gradient)
 
@@ -92,7 +88,7 @@ class NormalEquations:
     def diagonal(self) -> Array:
         return np.concatenate([self.shared.diagonal(), self.own.diagonal(0, 1, 2).ravel()])
 
-    def plus_diagonal(self, diagonal: Array) -> "NormalEquations":
+    def plus_diagonal(self, diagonal: Array) -> NormalEquations:
         """Return the equations with `diagonal` added to J'J."""
         on_shared, on_own = self._split(diagonal)
         shared, own = self.shared.copy(), self.own.copy()
@@ -203,13 +199,13 @@ class Solution:
         return self.stop in (CONVERGED, STATIONARY, EXACT)
 
     @property
-    def history(self) -> "pd.DataFrame":
+    def history(self) -> pd.DataFrame:
         """Cost, damping and gain ratio at the start and after each accepted step."""
         import pandas as pd
 
         return pd.DataFrame(self.steps).rename_axis("iteration")
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         """Plot the history."""
         from sysid_nn.plots.diagnostics import plot_iterations
 
@@ -221,7 +217,7 @@ class Solution:
 
 def method_name(method: Method) -> str:
     """Return a method's full name, or refuse an unknown one."""
-    one_of("method", method, get_args(Method))
+    one_of("method", method, get_args(Method.__value__))
     return _SPELLED_OUT[method]
 
 
@@ -262,8 +258,8 @@ def _step(method: Method, local: Quadratic, damping: float, metric: Array, held:
 
 
 @np.errstate(all="ignore")
-def minimize(
-    problem: Problem[Quadratic],
+def minimize[Local: Quadratic](
+    problem: Problem[Local],
     x0: Array,
     *,
     method: Method = "lm",
@@ -285,7 +281,7 @@ def minimize(
     scaling). `watch` sees each accepted point, and ends the search by returning a reason.
     """
     method_name(method)
-    one_of("rule", rule, get_args(DampingRule))
+    one_of("rule", rule, get_args(DampingRule.__value__))
     if bounds is not None and np.any(bounds[0] > bounds[1]):
         raise SettingError("A lower bound is above its upper bound. Give bounds as (lower, upper).")
     x = x0 if bounds is None else np.clip(x0, *bounds)

@@ -7,6 +7,7 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
+from matplotlib import dates
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -66,3 +67,14 @@ def thinned(time: Array, values: Array) -> tuple[Array, Array]:
     highest = np.where(np.isnan(groups), -np.inf, groups).argmax(axis=1)
     kept = np.unique(size * np.arange(len(groups)) + np.array([lowest, highest]))
     return time[kept], values[kept]
+
+
+def show_dates(figure: Figure, origin: np.datetime64) -> Figure:
+    """Label a figure's axis of seconds since the `origin` with dates."""
+    first, day, axes = dates.date2num(origin), 86_400, figure.axes[-1]
+    there_and_back: Any = lambda t: first + t / day, lambda d: (d - first) * day
+    dated = axes.secondary_xaxis("bottom", there_and_back)
+    dated.xaxis.set_major_locator(locator := dates.AutoDateLocator())
+    dated.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
+    axes.set(xticks=[], xlabel="")
+    return figure

@@ -65,7 +65,7 @@ class Line(NamedTuple):
     reach: Array | None
     style: str
 
-    def of(self, *index: int, logarithmic: bool = False) -> "Line":
+    def of(self, *index: int, logarithmic: bool = False) -> Line:
         """Return one channel, with no more points than a plot can show."""
         kept = np.argsort(self.x)
         kept = kept[self.x[kept] > 0] if logarithmic else kept
@@ -163,7 +163,7 @@ def plot_roots(marks: Sequence[Marks], layout: Layout, squared: float, discrete:
             axes.axvline(0, color="0.6", linewidth=0.8)
         for k, i, j in paths:
             for marker, roots, spreads in zip("xo", marks[k][:2], marks[k][2:], strict=True):
-                shown = np.abs(values := roots[i, j]) <= furthest  # type: ignore[index]
+                shown = np.abs(values := roots[i, j]) <= furthest
                 hidden += int(np.sum(~shown))
                 style = {"color": colour(k), "fillstyle": "none", "markersize": 7}
                 axes.plot(values[shown].real, values[shown].imag, marker, **style)

@@ -51,7 +51,7 @@ def plot_comparison(
         axes = grid[per_output * k, 0]
         lines = axes.plot(*thinned(time, measured[:, k]), color=MEASURED, linewidth=1.6)
         for index, curve in enumerate(curves):
-            style = {"color": colour(index), "linewidth": 1}
+            style = {"color": colour(index), "linewidth": 1, "zorder": 3 - index / len(curves)}
             lines += axes.plot(*thinned(time, curve.outputs[:, k]), **style)
             if with_errors:
                 error = measured[:, k] - curve.outputs[:, k]
@@ -123,4 +123,25 @@ def plot_bands(
         axes.set_ylabel(text(label))
         legend(axes, list(shown.values()), list(shown))
     grid[-1, 0].set_xlabel(text(x_label))
+    return figure
+
+
+def plot_steps(
+    time: Array,
+    responses: Sequence[Mapping[str, Array]],
+    titles: Sequence[str],
+    labels: Sequence[str],
+    time_label: str,
+) -> Figure:
+    """Plot named responses (N, ny), with a column for each input and a row for each output."""
+    figure, grid = panels(len(labels), len(titles), height=3.2 if len(labels) == 1 else 2.2)
+    for column, title, named in zip(grid.T, titles, responses, strict=True):
+        for k, axes in enumerate(column):
+            for index, outputs in enumerate(named.values()):
+                axes.plot(*thinned(time, outputs[:, k]), color=colour(index), linewidth=1.3)
+        legend(column[0], column[0].lines, list(named))
+        column[0].set_title(text(title), loc="left", fontsize="medium")
+        column[-1].set_xlabel(text(time_label))
+    for axes, label in zip(grid[:, 0], labels, strict=True):
+        axes.set_ylabel(text(label))
     return figure

@@ -64,23 +64,23 @@ class Recipe:
         """Make the call; an ensemble is put together from its members' trials instead."""
         return getattr(sysid_nn, self.estimator)(data, *self.orders, **self.options)
 
-    def with_options(self, **options: Any) -> "Recipe":
+    def with_options(self, **options: Any) -> Recipe:
         """Return the recipe with more, or other, options."""
         return replace(self, options=self.options | options)
 
-    def twin(self) -> "Recipe":
+    def twin(self) -> Recipe:
         """Return the recipe that allows for a disturbance if this does not, and the reverse."""
         if "disturbance" not in self.options:
             return self
         return self.with_options(disturbance=not self.options["disturbance"])
 
-    def in_full(self, is_long: bool) -> "Recipe":
+    def in_full(self, is_long: bool) -> Recipe:
         """Return a glance's recipe for full training. On a short record the search is its vote."""
         options = {k: v for k, v in self.options.items() if k not in GLANCE}
         short = {} if is_long else {"penalty": "holdout", "max_iterations": 150}
         return replace(self, options=options | short)
 
-    def reseeded(self, shift: int) -> "Recipe":
+    def reseeded(self, shift: int) -> Recipe:
         """Return a net's recipe with its seed moved on; any other as it is."""
         moves = shift and self.estimator in NONLINEAR
         return self.with_options(seed=self.options.get("seed", 0) + shift) if moves else self
@@ -122,7 +122,7 @@ class Effort(NamedTuple):
 
 EFFORTS = {
     "quick": Effort(level=0, folds=2, refinements=0, trained=0, finalists=3, members=3, rounds=1),
-    "normal": Effort(level=1, folds=3, refinements=2, trained=1, finalists=6, members=9, rounds=3),
+    "normal": Effort(level=1, folds=3, refinements=1, trained=1, finalists=5, members=6, rounds=3),
     "thorough": Effort(
         level=2, folds=4, refinements=4, trained=6, finalists=16, members=24, rounds=3
     ),
@@ -134,7 +134,9 @@ def effort_for(name: str, n_samples: int) -> Effort:
     effort = EFFORTS[name]
     if n_samples <= LONG:
         return effort
-    return effort._replace(folds=1, trained=(1, 3, 8)[effort.level], members=6, rounds=0)
+    return effort._replace(
+        folds=1, refinements=2 * effort.level, trained=(1, 3, 8)[effort.level], members=6, rounds=0
+    )
 
 
 class Plant(NamedTuple):
@@ -177,7 +179,7 @@ class Plant(NamedTuple):
         return self._as_order([max(delay - 3, min(delay, 1)) for delay in self.delays])
 
     def _as_order(self, delays: list[int]) -> Any:
-        delays = list(map(max, delays, self.least_delays))
+        delays = list(map(max, delays, self.least_delays, strict=True))
         return delays if len(set(delays)) > 1 else delays[0]
 
 
@@ -204,7 +206,9 @@ def noise_models(plant: Plant, effort: Effort) -> Iterator[Recipe]:
     yield recipe("bj", 3, 2, 2, 2, plant.nk(earlier=1))
 
 
-def other_linear_candidates(plant: Plant, orders: Sequence[int], effort: Effort) -> Iterator[Recipe]:
+def other_linear_candidates(
+    plant: Plant, orders: Sequence[int], effort: Effort
+) -> Iterator[Recipe]:
     """Yield a FIR model and state-space ones, given the orders that quicker models found."""
     soonest = max(min(plant.delays) - _MOST_STATES_OF_DELAY, *plant.least_delays)
     yield recipe("impulseest", **({"nk": soonest} if soonest else {}), disturbance=False)

@@ -20,7 +20,7 @@ from sysid_nn.select.trial import Entry, Trial
 _LEVEL, _TIE = 1.02, 1.005
 _KEPT, _FEWEST, _MOST = 0.6, 3, 8
 # Ratios of loss on a net's own data: one that is close to another, and one that is far below.
-_CLOSE, _FAR = 1.2, 2.5
+_CLOSE, _FAR = 1.1, 2.5
 # A distance between responses to a new input that matters, over the loss that the members leave.
 _NOTABLE = 0.5
 # The handicap of a net for each of its family that is ahead of it.
@@ -116,7 +116,7 @@ class Committee(NamedTuple):
         return kept
 
     def agree(self, members: Sequence[Trial]) -> bool:
-        """Return whether more nets would change their mean by little, beside the loss they leave."""
+        """Return whether more nets would change their mean by little, beside their loss."""
         doubt = np.mean(distances(members)) / np.sqrt(len(members))
         left = np.mean(list(map(self.misfit, members)))
         return len(members) >= _FEWEST and bool(doubt <= _NOTABLE * left)
@@ -127,7 +127,9 @@ class Committee(NamedTuple):
         Where each stretch shows something of its own, no held-out one can reward having learnt it.
         """
         own = np.mean(list(map(self.misfit, mean.trials)))
-        return bool(_FAR * own < self.linear and mean.score(self.loss).size < _CLOSE * self.linear)
+        return bool(
+            _FAR * own < self.linear and mean.score(self.loss).size < _CLOSE**2 * self.linear
+        )
 
     def stands_for(self, single: Trial, mean: Trial) -> bool:
         """Return whether one net is as good as the mean, on their data and on new input."""

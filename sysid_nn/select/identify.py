@@ -1,8 +1,6 @@
 """`identify`: from a record to the best model, and the study that tells how it went."""
 
-from __future__ import annotations
-
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -19,11 +17,12 @@ from sysid_nn.data.record import Data
 from sysid_nn.errors import DataError, SettingError, one_of, whole_number
 from sysid_nn.fit.probe import Probe
 from sysid_nn.select.candidates import EFFORTS, LINEAR, NONLINEAR, effort_for
+from sysid_nn.select.doubts import Evidence, Status
 from sysid_nn.select.selection import Selection
 from sysid_nn.select.splits import Fold, folds_of, sample_of, set_aside, usual_warmup
 from sysid_nn.select.survey import Suspects, prepared, survey
 from sysid_nn.select.trial import Board, Scoring
-from sysid_nn.select.verdict import Status, Verdict, candidate_table
+from sysid_nn.select.verdict import candidate_table, findings
 from sysid_nn.select.winners import Stage, Winner, winners
 
 FAMILIES = (*NONLINEAR, "ensemble")
@@ -64,7 +63,9 @@ class Study(Printable):
         """
         from sysid_nn.report.page import SearchSummary, Subject, write_page
 
-        search = SearchSummary(self.status, self.doubts, self.verdict, self.models, self.table, self.code)
+        search = SearchSummary(
+            self.status, self.doubts, self.verdict, self.models, self.table, self.code
+        )
         subject = Subject(self.validation, self.scored, self.estimation, self.horizon, self.warmup)
         write_page(path, subject, tolerance, search)
 
@@ -130,7 +131,10 @@ def identify(
 
     # Spikes are looked for again in the rest of the data, unless the plant is known to make them.
     may_spike = has_spikes or not suspects.count
-    stages = [_stage(own, settling, may_spike, has_spikes) for own in ([work, records] if aside else [work])]
+    stages = [
+        _stage(own, settling, may_spike, has_spikes)
+        for own in ([work, records] if aside else [work])
+    ]
     kept = _run(selection, stages)
     if stages[-1].options:
         notes.append("The outputs have spikes, so the refits use the robust loss.")
@@ -145,10 +149,11 @@ def identify(
         test, on_all = odd.removed(), compare(test, scored, horizon, warmup)
     comparison = compare(test, scored, horizon, warmup)
     where = "the validation data" if aside is None else "the stretch that was set aside"
-    verdict = Verdict(selection, kept, comparison, test, where)
+    evidence = Evidence(selection, kept["best"], comparison, test, where)
+    status, doubts = evidence.judged()
     return Study(
-        status=verdict.status,
-        doubts=verdict.doubts,
+        status=status,
+        doubts=doubts,
         best=kept["best"].final,
         single=kept["single"].final,
         linear=kept["linear"].final,
@@ -156,7 +161,12 @@ def identify(
         scored=scored,
         comparison=comparison,
         table=candidate_table(selection, kept, comparison),
-        verdict=(*verdict.sentences(on_all), *notes),
+        verdict=(
+            f"Status: {status}.",
+            *doubts,
+            *findings(evidence, kept["linear"], on_all),
+            *notes,
+        ),
         code=(
             "import sysid_nn as sn\n\n"
             f"# data = sn.read(path, inputs={list(first.inputs)}, outputs={list(first.outputs)})\n"
@@ -171,7 +181,9 @@ def identify(
 
 def _families(families: Collection[str] | None) -> list[Any]:
     wanted = FAMILIES if families is None else families
-    listed = list(wanted) if hasattr(wanted, "__iter__") and not isinstance(wanted, str) else [wanted]
+    listed = (
+        list(wanted) if hasattr(wanted, "__iter__") and not isinstance(wanted, str) else [wanted]
+    )
     for family in listed:
         one_of("A family", family, (*FAMILIES, "linear"))
     return listed
@@ -194,7 +206,9 @@ def _check_scorable(
     shortest = min(max(map(len, test)), max(map(len, work)) // 4)
     for name, count in (("warm-up", warmup), ("horizon", horizon)):
         if count and count >= shortest:
-            raise SettingError(f"A {name} of {count} leaves nothing to score. Keep it below {shortest}.")
+            raise SettingError(
+                f"A {name} of {count} leaves nothing to score. Keep it below {shortest}."
+            )
 
 
 def _stage(records: list[Data], warmup: int, may_spike: bool, has_spikes: bool) -> Stage:
@@ -205,7 +219,7 @@ def _stage(records: list[Data], warmup: int, may_spike: bool, has_spikes: bool) 
     return Stage(Fold.whole(suspects.removed(), warmup)._replace(given=records), {"loss": "robust"})
 
 
-def _run(selection: Selection, stages: list[Stage]) -> Mapping[str, Winner]:
+def _run(selection: Selection, stages: list[Stage]) -> dict[str, Winner]:
     """Search, and refit the winners; if that is interrupted, they stay as on the first fold."""
     with selection.board.progress:
         selection.run()

@@ -5,7 +5,7 @@ has learnt the controller does. Past the disturbance's inverse neither gains any
 hides slow misfit, so where the errors follow the input, the plain ones count as much.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar, NamedTuple
@@ -38,15 +38,22 @@ class Loss:
     scale: Array | float = 1.0
     is_misfit: bool = False
     integrates: bool = False
-    PLAIN: ClassVar["Loss"]
-    LEVELLED: ClassVar["Loss"]
+    PLAIN: ClassVar[Loss]
+    LEVELLED: ClassVar[Loss]
 
     def __call__(self, errors: Array, hidden: Mask) -> Array:
         """Return the losses of one run."""
         if self.laws is None:
             return self.levelled(errors, hidden) if self.is_misfit else errors
         surprises = self.scale * whitened(errors, self.laws)
-        return np.hstack([self.levelled(errors, hidden), surprises]) if self.is_misfit else surprises
+        return (
+            np.hstack([self.levelled(errors, hidden), surprises]) if self.is_misfit else surprises
+        )
+
+    @property
+    def is_disturbed(self) -> bool:
+        """Whether the errors are a disturbance, and nothing else."""
+        return self.laws is not None and not self.is_misfit
 
     def levelled(self, errors: Array, hidden: Mask) -> Array:
         """Return one run's errors less their level."""
@@ -77,7 +84,7 @@ class Outcome:
     def under(self, loss: Loss) -> Losses:
         """Return its losses."""
         if loss not in self._losses:
-            losses = np.concatenate(list(map(loss, self.errors, self.fold.hidden)))
+            losses = np.concatenate(list(map(loss, self.errors, self.fold.hidden, strict=True)))
             hidden = np.concatenate(self.fold.hidden)
             self._losses[loss] = Losses(losses[hidden], size_of(losses[~hidden]))
         return self._losses[loss]
@@ -104,7 +111,7 @@ class Outcome:
 
 
 def loss_for(outcomes: Sequence[Outcome], spread: Array, in_loop: bool, integrates: bool) -> Loss:
-    """Return the loss that suits the first of these candidates to leave about the least surprise."""
+    """Return the loss that suits the first of these to leave about the least surprise."""
     least = min(own.surprise for own in outcomes)
     leader = next(own for own in outcomes if own.surprise <= _NEAR * least)
     if not leader.is_lasting:
@@ -112,5 +119,7 @@ def loss_for(outcomes: Sequence[Outcome], spread: Array, in_loop: bool, integrat
     laws = disturbance_of(leader.errors).laws
     if in_loop or not leader.follows_the_input(laws, spread):
         return Loss(laws, leader.surprise)
-    levelled = map(Loss(integrates=integrates).levelled, leader.errors, leader.fold.hidden)
+    levelled = map(
+        Loss(integrates=integrates).levelled, leader.errors, leader.fold.hidden, strict=True
+    )
     return Loss(laws, np.sqrt(mean_of_known(np.concatenate(list(levelled)) ** 2)), True, integrates)

@@ -16,11 +16,11 @@ from sysid_nn.select.candidates import (
     Plant,
     Recipe,
     affordable,
-    other_linear_candidates,
-    quick_linear_candidates,
     neighbours,
     noise_models,
     nonlinear_candidates,
+    other_linear_candidates,
+    quick_linear_candidates,
 )
 from sysid_nn.select.choice import Committee, beats, mean_of, promising, simplest_level
 from sysid_nn.select.loss import Loss, loss_for
@@ -66,14 +66,16 @@ class Selection:
 
     def _run_rounds(self) -> None:
         board = self.board
-        if self._is_unstable():
+        grows = self._growth()
+        if grows > -FORGETS:
             self._rank_by_prediction()
         linear = self._glance_at_quick_linear()
         model, probe = linear.trials[0].model, board.scoring.probe
-        if probe and growth(model, *board.folds[0].records) > FORGETS:
-            board.scoring, self.integrates = replace(board.scoring, probe=probe.widened_by(model)), True
-            is_poor = linear.score(Loss(is_misfit=True, integrates=True), 1).size > 0.5
-            if is_poor and beats(linear, board.entries[CONSTANT.name], board.loss):
+        # A drift gives ARX fits a slow pole, and a nonlinear plant the best simulator: ask both.
+        if probe and min(grows, growth(model, *board.folds[0].records)) > FORGETS:
+            self.integrates = True
+            board.scoring = replace(board.scoring, probe=probe.widened_by(model))
+            if linear.score(Loss(is_misfit=True, integrates=True), 1).size > 0.5:
                 self._rank_by_prediction()
                 linear = self._glance_at_quick_linear()
         # Nothing can improve on an exact fit.
@@ -84,21 +86,21 @@ class Selection:
         linear = next(entry for entry in board.ranked(1) if not entry.recipe.is_nonlinear)
         if glances and (not pilots or self._promise_more(pilots, linear)):
             board.is_brief = not self.effort.level
-            self._glance_at_nets(glances, pilots)
+            glances = self._glance_at_nets(glances, pilots)
         self._run_other_folds(glances, linear)
 
     def _allowed(self, recipes: Iterable[Recipe]) -> list[Recipe]:
         chosen = affordable([r for r in recipes if r.estimator in self._families], self.plant)
         return [r.reseeded(self._seed) for r in chosen]
 
-    def _is_unstable(self) -> bool:
-        """Return whether ARX fits grow at both orders; a spare pole can lie anywhere."""
+    def _growth(self) -> float:
+        """Return the lesser `growth` of two ARX fits, since a spare pole can lie anywhere."""
         training, plant = self.board.folds[0].training, self.plant
         with suppress(DataError):
             if plant.n_inputs and not plant.may_be_the_controller:
-                models = (arx(training, order, order + 1, plant.nk(1)) for order in (2, 4))
-                return all(growth(model, max(training, key=len)) > -FORGETS for model in models)
-        return False
+                models = [arx(training, order, order + 1, plant.nk(1)) for order in (2, 4)]
+                return min(growth(model, *training) for model in models)
+        return -np.inf
 
     def _rank_by_prediction(self) -> None:
         board, self.cannot_run_free = self.board, True
@@ -160,8 +162,7 @@ class Selection:
             models = (entry.trials[0].model for entry in self.best_of(1))
             found = [len(model.A) for model in models if isinstance(model, StateSpaceModel)]
             recipes = list(other_linear_candidates(plant, [self._order(), *found], effort))
-            is_disturbed = board.loss.laws is not None and not board.loss.is_misfit
-            tried = board.run([recipe.twin() for recipe in recipes] if is_disturbed else recipes, 1)
+            tried = board.run([r.twin() if board.loss.is_disturbed else r for r in recipes], 1)
             if board.loss.is_misfit and not is_decided:
                 board.run([e.recipe.twin() for e in tried if e.recipe.estimator == "ssest"][:2], 1)
             self._choose_loss()
@@ -183,14 +184,17 @@ class Selection:
         if not nets:
             return False
         loss = self.board.loss
-        own, theirs = (min(e.trials[0].outcome.under(loss).kept for e in g) for g in (nets, [linear]))
+        own, theirs = (
+            min(e.trials[0].outcome.under(loss).kept for e in g) for g in (nets, [linear])
+        )
         is_ahead = simplest_level([*nets, linear], loss) is not linear
         return is_ahead or own < _LEARNT * theirs or self.effort.level > 1
 
-    def _glance_at_nets(self, glances: list[Recipe], pilots: list[Entry]) -> None:
-        """Try the families that can still win, then the neighbours of the best."""
+    def _glance_at_nets(self, glances: list[Recipe], pilots: list[Entry]) -> list[Recipe]:
+        """Try the families that can still win, and return those; then the best's neighbours."""
         board, effort = self.board, self.effort
-        if pilots and pilots[0].recipe.options.get("disturbance"):
+        plain = [pilot for pilot in pilots if not pilot.recipe.options.get("disturbance")]
+        if is_disturbed := bool(pilots) and all(beats(pilots[0], p, board.loss) for p in plain):
             glances = [recipe.twin() for recipe in glances]
         blocks = [board.size(pilot, 1) for pilot in pilots if pilot.recipe.estimator in _BLOCKS]
         if blocks and min(blocks) > _HOPELESS * board.size(pilots[0], 1):
@@ -198,13 +202,18 @@ class Selection:
         board.run(glances, 1)
         near = []
         for net in self._best_nets(effort.refinements):
-            has_room = net.trials[0].outcome.under(board.loss).kept > _LEARNT * board.size(net, 1)
-            near += affordable(list(neighbours(net.recipe, has_room)), self.plant)
+            near += affordable(list(neighbours(net.recipe, self._has_room(net))), self.plant)
+        if board.loss.is_disturbed and not is_disturbed:
+            near += [net.recipe.twin() for net in self._best_nets(2 + effort.refinements)]
         if effort.is_long:
             board.run(near, 1)
-        full = [net.recipe.in_full(effort.is_long) for net in self._best_nets(effort.trained)]
-        board.run([*full, *near], 1)
+        # A net that already fits its own data far better than the rest gains nothing by training.
+        best = [
+            net for net in self._best_nets(effort.trained) if effort.is_long or self._has_room(net)
+        ]
+        board.run([*(net.recipe.in_full(effort.is_long) for net in best), *near], 1)
         self._choose_loss()
+        return glances
 
     def _run_other_folds(self, glances: Sequence[Recipe], linear: Entry) -> None:
         """Take the best of each kind on; the nets only if one fold has left them a rival."""
@@ -216,35 +225,46 @@ class Selection:
         own = [entry for entry in own if not beats(own[0], entry, board.loss)]
         own += [simplest_level(self.best_of(1), board.loss)] if own else []
         own += [e for e in self.best_of(2)[:1] if not own or not beats(own[0], e, board.loss)]
+        reserves = [
+            net.recipe for net in nets if board.size(net, 1) <= _HOPELESS * board.size(nets[0], 1)
+        ]
         depth = 1 if is_decided else len(board.folds)
-        # One fold of a short record is unreliable, so the two general families always go through.
-        general = [next((r for r in glances if r.estimator == n), None) for n in ("nlarx", "nlss")]
-        general = [recipe for recipe in general if recipe and nets and not effort.is_long]
-        recipes = [*(net.recipe for net in nets[: None if is_decided else effort.finalists]), *general]
+        # One fold of a short record is unreliable, so the state-space nets always get a say.
+        general = [r for r in glances if r.estimator == "nlss" and nets and not effort.is_long]
+        recipes = [
+            *(net.recipe for net in nets[: None if is_decided else effort.finalists]),
+            *general[:1],
+        ]
         board.run([CONSTANT, *(entry.recipe for entry in own), *recipes * (depth > 1)])
         self._depth, nets = depth, board.run(recipes, depth)
         # Ample data leaves nets little to differ in, unless an integrator adds it up.
         may_differ = not effort.is_long or self.integrates or effort.level > 1
         if "ensemble" in self._families and nets and may_differ:
-            blown = [recipe for recipe in general if board.entries[recipe.name].failure]
-            self._add_ensemble(nets, blown, linear)
+            tried = [net.recipe for net in nets]
+            others = [r for r in [*general, *reserves] if r not in tried]
+            self._add_ensemble(nets, list({r.name: r for r in others}.values()), linear)
+
+    def _has_room(self, net: Entry) -> bool:
+        """Return whether a net's held-out loss is about that on its own data."""
+        loss = self.board.loss
+        return net.trials[0].outcome.under(loss).kept > _LEARNT * self.board.size(net, 1)
 
     def _best_nets(self, count: int) -> list[Entry]:
         nets = [entry for entry in self.board.ranked(1) if entry.recipe.is_nonlinear]
         return promising(nets, count, self.board.loss)
 
-    def _add_ensemble(self, nets: list[Entry], unlucky: list[Recipe], linear: Entry) -> None:
+    def _add_ensemble(self, nets: list[Entry], reserves: list[Recipe], linear: Entry) -> None:
         """Score the mean of the best nets; each fold's committee picks its own members.
 
-        The `unlucky` get another try when it is refitted, since blowing up hangs on the seed.
+        The `reserves` join when it is refitted: blowing up, or losing one fold, hangs on the seed.
         """
         board, best = self.board, self.board.size(nets[0])
         useful = [net for net in nets if board.size(net) <= _HOPELESS * best]
         pool = promising(useful, self.effort.members, board.loss)
-        if len(pool) + len(unlucky) < 2:
+        if len(pool) + len(reserves) < 2:
             return
         self.committee = committee = Committee(board.loss, board.size(linear, self._depth))
         by_fold = zip(*(net.trials for net in pool), strict=True)
         trials = [mean_of([own[k] for k in committee.members(own)]) for own in by_fold]
-        recipe = Recipe("ensemble", (*(net.recipe for net in pool), *unlucky))
+        recipe = Recipe("ensemble", (*(net.recipe for net in pool), *reserves))
         board.entries[recipe.name] = Entry(recipe, trials)

@@ -32,8 +32,12 @@ class Aside(NamedTuple):
 
     def lead(self, records: Sequence[Data]) -> int:
         """Return how long a warm-up fits before a single unbroken stretch, up to its own length."""
-        (record, at), *others = ((r, at) for r, at in zip(records, self.rows, strict=True) if at.stop > at.start)
-        around = [rows for rows in unbroken(record.u) if rows.start <= at.start and at.stop <= rows.stop]
+        (record, at), *others = (
+            (r, at) for r, at in zip(records, self.rows, strict=True) if at.stop > at.start
+        )
+        around = [
+            rows for rows in unbroken(record.u) if rows.start <= at.start and at.stop <= rows.stop
+        ]
         return min(at.start - around[0].start, at.stop - at.start) if around and not others else 0
 
 
@@ -87,7 +91,7 @@ class Fold(NamedTuple):
     given: list[Data] | None = None
 
     @classmethod
-    def whole(cls, records: Sequence[Data], warmup: int) -> "Fold":
+    def whole(cls, records: Sequence[Data], warmup: int) -> Fold:
         """Return the fold that hides nothing. The first outputs of a segment only set its state."""
         scored = [np.zeros(len(record), dtype=bool) for record in records]
         for record, own in zip(records, scored, strict=True):
@@ -99,7 +103,9 @@ class Fold(NamedTuple):
     def training(self) -> list[Data]:
         """The records without their hidden outputs."""
         pairs = zip(self.records, self.hidden, strict=True)
-        return [r.replace(y=np.where(at[:, None], np.nan, r.y)) if at.any() else r for r, at in pairs]
+        return [
+            r.replace(y=np.where(at[:, None], np.nan, r.y)) if at.any() else r for r, at in pairs
+        ]
 
     @property
     def targets(self) -> list[Array]:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import product
-from typing import NamedTuple
 
 import numpy as np
 
@@ -178,7 +177,8 @@ def _arx_run(segments: Sequence[Segment], u: Array, order: int, late: int | None
     ridge = 1e-7 * count * np.eye(len(gram) - 1)
     gains = np.append(-1.0, np.linalg.solve(gram[1:, 1:] + ridge, gram[1:, 0]))
     paths = zip(u.T, places[1:], spans, strict=True)
-    return sum(filtered(c, -gains[places[0]], np.pad(gains[at], (s.start, 0))) for c, at, s in paths)
+    parts = [filtered(c, -gains[places[0]], np.pad(gains[at], (s.start, 0))) for c, at, s in paths]
+    return np.sum(parts, axis=0)
 
 
 def _size(signal: Array) -> float:

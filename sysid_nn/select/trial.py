@@ -37,7 +37,7 @@ class Scoring:
 
     def errors(self, model: Model, fold: Fold) -> list[Array]:
         """Return each record's model minus measurement: NaN if not scored, inf if it diverged."""
-        errors = []
+        errors: list[Array] = []
         shown = fold.training if self.horizon is None else fold.records
         for record, y in zip(shown, fold.targets, strict=True):
             outputs = model.respond(record, self.horizon, None).outputs
@@ -59,9 +59,12 @@ class Trial(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def run_trial(recipe: Recipe, fold: Fold, scoring: Scoring) -> tuple[Model, list[Array], Array] | str:
+def run_trial(
+    recipe: Recipe, fold: Fold, scoring: Scoring
+) -> tuple[Model, list[Array], Array] | str:
     """Return a candidate's model, errors and response to the probe; or why it is out."""
-    probe, response = scoring.probe, np.zeros((0, len(scoring.spread)))
+    probe = scoring.probe
+    response: Array = np.zeros((0, len(scoring.spread)))
     try:
         with no_progress_bars():
             model = recipe.fit(fold.given or fold.training)
@@ -162,4 +165,8 @@ class Board:
         calls = [delayed(run_trial)(*job, self.scoring) for job in jobs]
         for found, (_, fold) in zip(parallel(calls) if calls else (), jobs, strict=True):
             self.progress.update()
-            yield found if isinstance(found, str) else Trial(found[0], Outcome(fold, found[1]), found[2])
+            yield (
+                found
+                if isinstance(found, str)
+                else Trial(found[0], Outcome(fold, found[1]), found[2])
+            )

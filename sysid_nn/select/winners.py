@@ -9,11 +9,11 @@ import numpy as np
 
 from sysid_nn.core.model import Model
 from sysid_nn.fit.score import size_of
-from sysid_nn.select.loss import Loss
 from sysid_nn.linear.statespace import StateSpaceModel
 from sysid_nn.nonlinear.ensemble import Ensemble
 from sysid_nn.select.candidates import CONSTANT, Recipe
 from sysid_nn.select.choice import Committee, beats, distances, mean_of, simplest_level
+from sysid_nn.select.loss import Loss
 from sysid_nn.select.selection import Selection
 from sysid_nn.select.splits import Fold
 from sysid_nn.select.trial import Entry, Trial
@@ -58,8 +58,9 @@ def winners(selection: Selection, stages: Sequence[Stage]) -> dict[str, Winner]:
     if is_outfitted or simplest_level(ranked, selection.board.loss).recipe.is_nonlinear:
         best, single = refits.nets(of_kind[3], mean)
     best = best or refits.first_sound([e for e in ranked if not e.recipe.is_nonlinear])
-    best = best or refits.unrefitted(selection.board.entries[CONSTANT.name])
-    kept = {"best": best, "single": single or best, "linear": linear or impulse or best}
+    nothing = refits.unrefitted(selection.board.entries[CONSTANT.name])
+    best = best or nothing
+    kept = {"best": best, "single": single or best, "linear": linear or impulse or nothing}
     return kept | ({"impulse": impulse} if impulse else {})
 
 
@@ -77,7 +78,7 @@ class _Refits:
         return Winner(entry, entry.recipe, entry.trials[0], entry.trials[0].model)
 
     def first_sound(self, entries: list[Entry]) -> Winner | None:
-        """Return the simplest of the best. One whose refit fails, or strays, gives way to the next."""
+        """Return the simplest of the best. One whose refit fails or strays gives way."""
         strays: list[tuple[Entry, list[_Refit]]] = []
         while entries:
             entry = simplest_level(entries, self._board.loss)
@@ -93,7 +94,7 @@ class _Refits:
     def nets(self, singles: list[Entry], mean: Entry | None) -> tuple[Winner | None, Winner | None]:
         """Return the best net or ensemble, and the best net."""
         committee, single = self._committee, None
-        if not (mean and committee and self._stages) or beats(singles[0], mean, committee.loss):
+        if not (mean and committee and self._stages) or _is_clear(singles[0], mean, committee):
             single = self.first_sound(singles[:1] if mean and self._stages else singles)
         if single or not (mean and committee):
             return single, single
@@ -101,10 +102,14 @@ class _Refits:
         if not (best := self._winner(mean, members)):
             return None, None
         for k in np.argsort(distances([fit.trial for fit in members]), kind="stable"):
-            entry = self._board.entries[origins[members[k].recipe.name].name]
+            entry = self._board.entries.get(origins[members[k].recipe.name].name, mean)
             if single := self._winner(mean if entry.failure else entry, [members[k]]):
                 break
-        is_enough = single and committee.stands_for(single.scored, best.scored)
+        is_enough = (
+            single
+            and not committee.loss.is_misfit
+            and committee.stands_for(single.scored, best.scored)
+        )
         return single if is_enough else best, single
 
     def _members(
@@ -112,10 +117,11 @@ class _Refits:
     ) -> tuple[list[_Refit], dict[str, Recipe]]:
         """Return an ensemble's members, and the recipe that each was reseeded from.
 
-        While they disagree, the closest fits are drawn again with fresh seeds.
+        While they disagree, the closest fits are drawn again with fresh seeds. Where misfit is
+        left, so that nets differ most, that is done at least once.
         """
         pool, origins, drawn = list[_Refit](), dict[str, Recipe](), list(recipes)
-        for _ in range(1 + self._rounds):
+        for turn in range(1 + self._rounds):
             seeded = []
             for recipe in drawn:
                 seeded.append(recipe.reseeded(_SEEDS_APART * list(origins.values()).count(recipe)))
@@ -123,10 +129,12 @@ class _Refits:
             pool += self._sound(seeded, 0)
             trials = [fit.trial for fit in pool]
             members = [pool[k] for k in committee.members(trials)]
-            if members and committee.agree([fit.trial for fit in members]):
+            is_agreed = bool(members) and committee.agree([fit.trial for fit in members])
+            if is_agreed and (turn or self._rounds < 2 or not committee.loss.is_misfit):
                 break
-            fitting = [origins[pool[k].recipe.name] for k in committee.fitting(trials)]
-            drawn = list(islice(cycle(fitting or recipes), len(recipes)))
+            closest = sorted(committee.fitting(trials), key=lambda k: committee.misfit(trials[k]))
+            fitting = {(own := origins[pool[k].recipe.name]).name: own for k in closest}.values()
+            drawn = list(islice(cycle(fitting or recipes), 4 if is_agreed else len(recipes)))
         return members, origins
 
     def _winner(self, entry: Entry, scored: list[_Refit]) -> Winner | None:
@@ -150,6 +158,11 @@ class _Refits:
         self._done.update(zip([(r.name, stage) for r in new], outcomes, strict=True))
         fits = ((recipe, self._done[recipe.name, stage]) for recipe in recipes)
         return [_Refit(r, t) for r, t in fits if isinstance(t, Trial) and not _gave_up(r, t)]
+
+
+def _is_clear(single: Entry, mean: Entry, committee: Committee) -> bool:
+    """Return whether a net beats the ensemble, where no misfit makes that a matter of luck."""
+    return not committee.loss.is_misfit and beats(single, mean, committee.loss)
 
 
 def _strays(entry: Entry, refit: Trial) -> bool:

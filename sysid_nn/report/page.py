@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-import base64
-import io
+import datetime
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jinja2
@@ -19,24 +21,38 @@ from sysid_nn.analysis.responses import bode, pzmap, step
 from sysid_nn.base.files import FilePath, write_file
 from sysid_nn.core.model import Model
 from sysid_nn.data.experiments import Records, as_records, matched
-from sysid_nn.data.record import Data
-from sysid_nn.errors import SysidError, plain_options
+from sysid_nn.data.record import Data, levels_of
+from sysid_nn.errors import SettingError, SysidError, plain_options
 from sysid_nn.linear.model import LinearModel
+from sysid_nn.report.figures import dated, logged_steps, picture, worst_stretch
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _HORIZONS = (1, 5, 20)
 _MOST_RECORDS_SHOWN = 3
+_FORECAST = 50
 
 
 class SearchSummary(NamedTuple):
     """What a search adds to a report."""
 
+    status: str
+    doubts: Sequence[str]
     verdict: Sequence[str]
     final: Mapping[str, Model]
     table: pd.DataFrame
     code: str
+
+
+class Subject(NamedTuple):
+    """What a report is about: models, their data, and how they are scored."""
+
+    validation: list[Data]
+    models: dict[str, Model]
+    estimation: list[Data]
+    horizon: int | None
+    warmup: int | None
 
 
 @plain_options
@@ -48,39 +64,46 @@ def write_report(
     estimation: Records | None = None,
     horizon: int | None = None,
     warmup: int | None = None,
+    tolerance: Any = None,
 ) -> None:
     """Write the validation report of any models on `data`, scored as `compare` does.
 
-    Given the `estimation` data too, it shows that as well.
+    Given the `estimation` data too, it shows that as well. `tolerance` is the RMS error that you
+    can accept: a number, a list, or a dict by output.
     """
     trained_on = [] if estimation is None else as_records(estimation)
-    write_page(path, as_records(data), named_models(models), trained_on, horizon, warmup, None)
+    subject = Subject(as_records(data), named_models(models), trained_on, horizon, warmup)
+    write_page(path, subject, tolerance, None)
 
 
 def write_page(
-    path: FilePath,
-    validation: list[Data],
-    models: dict[str, Model],
-    estimation: list[Data],
-    horizon: int | None,
-    warmup: int | None,
-    search: SearchSummary | None,
+    path: FilePath, subject: Subject, tolerance: Any, search: SearchSummary | None
 ) -> None:
     """Write the page. Every piece of text is escaped by the template."""
+    validation, models, estimation, horizon, warmup = subject
     result = compare(validation, models, horizon, warmup)
-    final = dict(search.final) if search else models
     leader = next(iter(models)) if search else result.ranking[0]
+    result = replace(result, responses={leader: result.responses[leader]} | result.responses)
+    final, worst = dict(search.final) if search else models, worst_stretch(result, leader)
+    is_nonlinear = not isinstance(final[leader], LinearModel) and final[leader].inputs
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
-    templates.filters["picture"] = _picture
-    page = templates.get_template("report.html").render(
+    templates.filters["picture"] = picture
+    page = templates.get_template("page.html").render(
         version=__version__,
+        today=datetime.date.today().isoformat(),
+        sources=[s for s in dict.fromkeys(r.source for r in (*estimation, *validation)) if s],
         signature=models[leader].signature,
+        leader=leader,
         verdict=search.verdict if search else _verdict(result),
+        errors=list(_errors(result, leader, tolerance)),
         result=result,
-        comparison_plot=lambda: result.plot(errors=True),
+        comparison_plot=dated(lambda: result.plot(errors=True), validation),
+        close_up=worst and dated(lambda: worst.plot(errors=True), validation),
+        forecast=_forecast(models[leader], validation[-1], horizon),
         records=_records(estimation, validation),
         horizons=_horizons(validation, models, warmup),
         residuals=_residuals(validation, models, leader),
+        steps=is_nonlinear and (lambda: logged_steps(final[leader], estimation or validation)),
         responses=_responses(final),
         final=final,
         coverage=_coverage(models[leader], validation),
@@ -89,15 +112,35 @@ def write_page(
     write_file(path, page)
 
 
-def _picture(draw: Callable[[], Figure]) -> str:
-    """Return a figure as a data URL: a picture can run no script, whatever its labels say."""
-    import matplotlib.pyplot as plt
+def _errors(result: Comparison, name: str, tolerance: Any) -> Iterator[tuple[str, bool]]:
+    """Yield a sentence on each output's RMS error, and whether that is over its tolerance."""
+    channels = result.channels
+    is_one = isinstance(tolerance, int | float)
+    limits = levels_of("tolerance", [tolerance] * len(channels) if is_one else tolerance, channels)
+    if (limits <= 0).any():
+        raise SettingError("tolerance must be above zero. Give it in the outputs' units.")
+    rows = zip(
+        channels.names, channels.units, np.asarray(result.rmse.loc[name]), limits, strict=True
+    )
+    for output, unit, error, limit in rows:
+        if not np.isnan(error):
+            side = "over" if error > limit else "within"
+            beside = f", {side} your tolerance of {limit:g} {unit}".rstrip() * bool(limit > 0)
+            yield (
+                f"The RMS error of {output} is {error:.3g} {unit}".rstrip() + f"{beside}.",
+                error > limit,
+            )
 
-    with plt.ioff():
-        figure, file = draw(), io.BytesIO()
-    figure.savefig(file, format="png", dpi=120, pil_kwargs={"compress_level": 3})
-    plt.close(figure)
-    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+
+def _forecast(
+    model: Model, record: Data, horizon: int | None
+) -> tuple[str, Callable[[], Figure]] | None:
+    """Return the summary and the plot of a forecast of a record's end, if one can be made."""
+    with suppress(SysidError), warnings.catch_warnings(action="ignore"):
+        now = len(record) - min(max(horizon or 0, _FORECAST), len(record) // 4)
+        made = model.forecast(record[:now], record[now:])
+        return str(made).replace("\n", "; "), dated(made.plot, [record])
+    return None
 
 
 def _verdict(result: Comparison) -> list[str]:
@@ -110,8 +153,8 @@ def _verdict(result: Comparison) -> list[str]:
 
 def _records(
     estimation: list[Data], validation: list[Data]
-) -> Iterator[tuple[str, list[str], Any]]:
-    """Yield a title, the notes and the inspection of each record, or of the first few of many."""
+) -> Iterator[tuple[str, list[str], Any, Callable[[], Figure]]]:
+    """Yield a title, the notes, the inspection and the plot of each record, or of the first few."""
     # Parts of one log all carry its notes.
     told: set[str] = set()
     for role, listed in (("Estimation", estimation), ("Validation", validation)):
@@ -119,7 +162,8 @@ def _records(
             yield (
                 f"{role} data" + f", experiment {k} of {len(listed)}" * (len(listed) > 1),
                 [note for note in record.notes if note not in told],
-                inspect(record),
+                inspection := inspect(record),
+                dated(inspection.plot, [record]),
             )
             told.update(record.notes)
 
@@ -167,7 +211,10 @@ def _responses(models: Mapping[str, Model]) -> dict[str, Any]:
     linear = {
         n: m for n, m in linear.items() if (m.inputs, m.outputs) == (first.inputs, first.outputs)
     }
-    plots = {"Step response": step(linear).plot, "Bode plot": bode(linear).plot}
+    # A linearised step is of unit size, which may be far beyond what the plant ever does.
+    stepped = {name: model for name, model in linear.items() if name in models}
+    plots = {"Step response": step(stepped).plot} if stepped else {}
+    plots["Bode plot"] = bode(linear).plot
     # The dozens of poles or zeros of an ensemble or a FIR model would hide the few that matter.
     small = {n: m for n, m in linear.items() if m.dt == first.dt and m.to_control().nstates <= 24}
     return plots | ({"Poles and zeros": pzmap(small).plot} if small else {})
