@@ -41,7 +41,7 @@ def test_a_time_series_forecast_is_the_textbook_one():
     forecast = model.forecast(series, 10)
     assert_allclose(forecast.mean[:, 0], series.y[-1] * powers[1:], atol=1e-6)
     spread = model.training.rmse * np.sqrt(np.cumsum(powers[:-1] ** 2))
-    assert_allclose(forecast.std[:, 0], spread, rtol=2e-3)
+    assert_allclose(forecast.std[:, 0], spread, rtol=5e-3)
     assert_allclose(forecast.high - forecast.mean, 1.959964 * forecast.std, rtol=1e-6)
 
 

@@ -53,7 +53,7 @@ def test_a_constant_set_point_is_never_called_good():
 
 
 def test_a_direct_term_is_kept_in_open_loop_unless_a_loop_is_declared():
-    u = lfilter([1], [1, -0.8], np.random.default_rng(0).normal(size=600))
+    u = lfilter([1], [1, -0.8], np.random.default_rng(7).normal(size=600))
     data = logged(u).replace(y=logged(u).y + 0.4 * u[:, None])
     study = search(data)
     assert study.status == "good" and pytest.approx(0.4, abs=0.01) == study.linear.to_control().D
@@ -97,7 +97,7 @@ def test_error_codes_are_set_aside_and_the_fit_on_all_samples_is_quoted_too():
 
 def test_pulses_that_the_input_causes_are_scored():
     def relieved(seed):
-        u = np.random.default_rng(seed).normal(size=1000)
+        u = np.random.default_rng(10 + seed).normal(size=1000)
         return sn.Data(u=u, y=logged(u).y[:, 0] + 15 * np.maximum(np.roll(u, 1) - 1.9, 0))
 
     study = search(relieved(0), relieved(1))

@@ -47,10 +47,15 @@ def spikes(signal: Array) -> Mask:
 
 
 def wild(table: Array) -> Mask:
-    """Return the values that lie far outside their column's usual range, as error codes do."""
+    """Return the values that lie far outside their column's usual range."""
     deviations = table - np.median(bridged(table), axis=0)
     usual = np.array([usual_size(column) or np.inf for column in deviations.T])
     return np.abs(deviations) > _WILD * usual
+
+
+def error_codes(table: Array) -> Mask:
+    """Return the `wild` values that equal a neighbour, which a plant's own peaks do not."""
+    return wild(table) & ((table == np.roll(table, 1, 0)) | (table == np.roll(table, -1, 0)))
 
 
 def output_spikes(u: Array, y: Array) -> Mask:

@@ -11,7 +11,7 @@ from sysid_nn.base.arrays import Array, Mask
 from sysid_nn.base.process import public
 from sysid_nn.core.model import Model
 from sysid_nn.data.experiments import Records, as_records
-from sysid_nn.data.faults import from_running_median, output_spikes, usual_size, wild
+from sysid_nn.data.faults import error_codes, from_running_median, output_spikes, usual_size, wild
 from sysid_nn.data.record import Data
 from sysid_nn.errors import SettingError, one_of
 
@@ -30,7 +30,7 @@ def fit_robustly[Fitted: Model](fit: Callable[[list[Data]], Fitted], records: li
 
     It refits without the samples beyond c, `training.outliers`, until they stay the same.
     """
-    aside = [output_spikes(record.u, record.y) | wild(record.y) for record in records]
+    aside = [output_spikes(record.u, record.y) | error_codes(record.y) for record in records]
     for remaining in reversed(range(_MOST_FITS)):
         kept = [r.replace(y=np.where(m, np.nan, r.y)) for r, m in zip(records, aside, strict=True)]
         model = fit(kept)

@@ -137,7 +137,7 @@ def _fit(
         means = segments[0].u.mean(axis=0)
         for values in starts:
             # An integrator starts with no drift at the mean inputs.
-            drift = -(values[:, 0] @ means) / (values[0, 0] or 1.0) * dynamics.form.integrates
+            drift = -float(values[:, 0] @ means) / (values[0, 0] or 1.0) * dynamics.form.integrates
             errors = problem.errors(problem.unknowns(dynamics.pack(values, 0.0, drift)))
             seen = errors[np.isfinite(errors)]
             yield dynamics.pack(values, -seen.mean() if len(seen) else 0.0, drift)
@@ -220,7 +220,7 @@ def _unstable_roots(
 
     Under feedback that model may have more than the plant, so the subspace method guesses too.
     """
-    guesses = [np.roots(long_arx(segments, 0)[0])]
+    guesses: list[Any] = [np.roots(long_arx(segments, 0)[0])]
     if not (order and (np.abs(guesses[0]) > bar).any()):
         return []
     if (horizon := affordable_depth(segments, 20 + order, 5, span=2)) > order:

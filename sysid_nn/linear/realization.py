@@ -189,7 +189,7 @@ class Realization:
             (self.B, 0.98, 0.7),
             (disturbances, 0.0, 0.2),
         ):
-            signal = (decay ** np.arange(length))[:, None]
+            signal: Array = (decay ** np.arange(float(length)))[:, None]
             runs = [showing_states(self.A, b[:, None]).run(np.zeros(nx), signal) for b in drive.T]
             states = np.concatenate([visited[0], *runs])
             if (shown := np.linalg.norm(states @ self.C.T) / np.sqrt(len(self.C))) > 0:

@@ -222,6 +222,12 @@ def other_linear_candidates(
         yield recipe("ssest", *own, **plant.feedthrough, disturbance=False)
 
 
+def without_the_slow_pole(plant: Plant, order: int) -> Iterator[Recipe]:
+    """Yield models of a lower order, in which a disturbance does what a slow pole may have done."""
+    for lower in range(max(order - 2, 1), order * plant.fits_in_states):
+        yield recipe("ssest", lower, **plant.feedthrough, disturbance=True)
+
+
 def nonlinear_candidates(
     plant: Plant, order: int, effort: Effort, integrating: bool, horizon: int | None
 ) -> Iterator[Recipe]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sysid_nn.fit.score import size_of
+from sysid_nn.fit.score import Score, size_of
 from sysid_nn.metrics import significant
 from sysid_nn.nonlinear.ensemble import ensemble, trimmed_mean
 from sysid_nn.select.loss import Loss, Outcome
@@ -33,18 +33,37 @@ def beats(entry: Entry, other: Entry, loss: Loss) -> bool:
     return significant(entry.score(loss, n_folds).gain_over(other.score(loss, n_folds)))
 
 
-def level_with_best(entries: Sequence[Entry], loss: Loss) -> list[Entry]:
-    """Return those within one standard error of the best, best first.
+def _refutes(entry: Entry, constant: Entry, n_folds: int) -> bool:
+    """Return whether a candidate shows that the output is more than a disturbance.
 
-    The constant stays until it is beaten beyond doubt, since the best is the luckiest of many.
+    One of many candidates follows a slow output by luck. So it must tell more than the output's own
+    past does, or else gain enough over as few samples as that output has independent ones.
     """
+    own, theirs = (
+        Score(
+            *(
+                t.outcome.surprises[np.concatenate(t.outcome.fold.hidden)]
+                for t in e.trials[:n_folds]
+            )
+        )
+        for e in (entry, constant)
+    )
+    errors, output = (e.score(Loss.LEVELLED, n_folds) for e in (entry, constant))
+    lasting = Score(*constant.trials[0].outcome.errors).lasting
+    return significant(max(own.gain_over(theirs, 1.0), errors.gain_over(output, lasting)))
+
+
+def level_with_best(entries: Sequence[Entry], loss: Loss) -> list[Entry]:
+    """Return those within one standard error of the best, and the constant unless refuted."""
     n_folds = min(len(entry.trials) for entry in entries)
     scores = {entry: entry.score(loss, n_folds) for entry in entries}
     first, *others = sorted(entries, key=lambda entry: scores[entry].size)
 
     def is_level(entry: Entry) -> bool:
         if not entry.recipe.complexity:
-            return not beats(first, entry, loss)
+            if not first.trials[0].model.inputs:
+                return not beats(first, entry, loss)
+            return not _refutes(first, entry, n_folds)
         own, best = scores[entry], scores[first]
         return own.size <= _LEVEL * best.size + 1e-6 or own.is_level_with(best)
 

@@ -90,10 +90,15 @@ class Outcome:
         return self._losses[loss]
 
     @cached_property
-    def surprise(self) -> float:
-        """The size of what each run's level and the errors' own past leave open."""
+    def surprises(self) -> Array:
+        """What each run's level and the errors' own past leave open."""
         levelled = Score(np.concatenate([own - mean_of_known(own) for own in self.errors]))
-        return levelled.whitened().size
+        return levelled.whitened().errors
+
+    @property
+    def surprise(self) -> float:
+        """The size of that."""
+        return size_of(self.surprises)
 
     @property
     def is_lasting(self) -> bool:

@@ -21,6 +21,7 @@ from sysid_nn.select.candidates import (
     nonlinear_candidates,
     other_linear_candidates,
     quick_linear_candidates,
+    without_the_slow_pole,
 )
 from sysid_nn.select.choice import Committee, beats, mean_of, promising, simplest_level
 from sysid_nn.select.loss import Loss, loss_for
@@ -162,7 +163,10 @@ class Selection:
             models = (entry.trials[0].model for entry in self.best_of(1))
             found = [len(model.A) for model in models if isinstance(model, StateSpaceModel)]
             recipes = list(other_linear_candidates(plant, [self._order(), *found], effort))
-            tried = board.run([r.twin() if board.loss.is_disturbed else r for r in recipes], 1)
+            recipes = [recipe.twin() if board.loss.is_disturbed else recipe for recipe in recipes]
+            if any(entry.lingers for entry in self.best_of(1)[:1]):
+                recipes += without_the_slow_pole(plant, self._order())
+            tried = board.run(recipes, 1)
             if board.loss.is_misfit and not is_decided:
                 board.run([e.recipe.twin() for e in tried if e.recipe.estimator == "ssest"][:2], 1)
             self._choose_loss()

@@ -17,14 +17,13 @@ from sysid_nn.data.faults import copied_columns, copy_sentence, harmful_spikes, 
 from sysid_nn.data.lagged import affordable_depth, moments, unexplained_by
 from sysid_nn.data.record import Data
 from sysid_nn.errors import DataError
+from sysid_nn.metrics import significant
 from sysid_nn.select.candidates import GLANCE, Plant, recipe
 
 _FEWEST_SAMPLES = 40
 _REPEATED = 4
 # Of an input's variance. The outputs also help to predict a smooth input that is read with noise.
 _UNFORESEEN = 0.03
-# An input that is this unforeseeable is taken for a test signal.
-_WHITE = 0.9
 # Of the response with a direct term: what dropping that may change, and what leaves no likeness.
 _HARDLY, _UNLIKE = 0.15, 0.8
 
@@ -163,11 +162,9 @@ def _share_surprises(segments: Sequence[Segment], j: int, depth: int) -> bool:
         return False
     now = np.array([0, places[1 + j][0]])
     left = unexplained_by(gram, np.setdiff1d(np.arange(len(gram)), now))[np.ix_(now, now)]
-    return bool(
-        2 * left[0, 1] ** 2 > left[0, 0] * left[1, 1]
-        and unexplained_by(gram, places[1 + j][1:])[now[1], now[1]]
-        < _WHITE * (1 - depth / count) * gram[now[1], now[1]]
-    )
+    foreseen = gram[now[1], now[1]] / unexplained_by(gram, places[1 + j][1:])[now[1], now[1]]
+    is_white = not significant(count * np.log(foreseen), depth, risk=0.01)
+    return bool(2 * left[0, 1] ** 2 > left[0, 0] * left[1, 1]) and not is_white
 
 
 def _arx_run(segments: Sequence[Segment], u: Array, order: int, late: int | None) -> Array:

@@ -12,7 +12,7 @@ from sysid_nn.base.process import no_progress_bars, progress_bar
 from sysid_nn.core.model import Model
 from sysid_nn.data.record import Data
 from sysid_nn.fit.probe import Probe
-from sysid_nn.fit.score import Score
+from sysid_nn.fit.score import Score, size_of
 from sysid_nn.select.candidates import Recipe
 from sysid_nn.select.loss import Loss, Outcome
 from sysid_nn.select.splits import Fold
@@ -77,7 +77,14 @@ def run_trial(
         errors = scoring.errors(model, fold)
     except Exception as error:  # One candidate's fault must not end the search.
         return f"failed: {error}"
-    return "diverged" if any(np.isinf(own).any() for own in errors) else (model, errors, response)
+    pooled = np.concatenate(errors)
+    if np.isinf(pooled).any():
+        return "diverged"
+    # A noise model can take up any offset, and the loss would not show that.
+    level = mean_of_known(pooled)
+    if recipe.estimator in ("armax", "bj") and size_of(level[None]) > size_of(pooled - level):
+        return "is off its level"
+    return model, errors, response
 
 
 def growth(linear: Model, *records: Data) -> float:

@@ -161,8 +161,9 @@ class _Refits:
 
 
 def _is_clear(single: Entry, mean: Entry, committee: Committee) -> bool:
-    """Return whether a net beats the ensemble, where no misfit makes that a matter of luck."""
-    return not committee.loss.is_misfit and beats(single, mean, committee.loss)
+    """Return whether a net beats the ensemble, on several folds and with no misfit left."""
+    is_telling = len(mean.trials) > 1 and not committee.loss.is_misfit
+    return is_telling and beats(single, mean, committee.loss)
 
 
 def _strays(entry: Entry, refit: Trial) -> bool:
