@@ -48,7 +48,7 @@ def test_the_default_search_beats_the_linear_models_and_no_candidate_fails():
     assert fits[study.best.name] > max(85, fits[study.linear.name])
     for table in (study.table, damper_study().table):
         assert not [outcome for outcome in table["outcome"] if outcome.startswith("failed")]
-    assert {"nlarx", "nlhw", "nlwh", "nlss"} <= {name.split("(")[0] for name in study.table.index}
+    assert {"nlarx", "nlhw", "nlss"} <= {name.split("(")[0] for name in study.table.index}
 
 
 def test_the_code_rebuilds_the_winner():

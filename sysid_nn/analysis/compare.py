@@ -65,7 +65,14 @@ class Comparison(Printable):
         ]
         title = self.method.replace("; ", "\n")
         return plot_comparison(
-            self.time, self.measured, curves, self.channels.labels, title, errors, self.time_label
+            self.time,
+            self.measured,
+            curves,
+            self.channels.labels,
+            title,
+            errors,
+            self.time_label,
+            self.scored,
         )
 
     def table(self) -> pd.DataFrame:

@@ -72,10 +72,6 @@ class Score:
             self.size**2 <= best.size**2 * (1 + min(error, np.sqrt(2 * best.lasting / count)))
         )
 
-    def increments(self, carried: float = 1.0) -> Score:
-        """Return the score of `e(t) - carried e(t-1)`, to which a drift adds little."""
-        return Score(*(block[1:] - carried * block[:-1] for block in self.blocks))
-
     def whitened(self) -> Score:
         """Return the score of what the errors' own past leaves open."""
         filters = [whitener(column[~np.isnan(column)]) for column in self.errors.T]

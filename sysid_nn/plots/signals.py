@@ -41,9 +41,13 @@ def plot_comparison(
     labels: Sequence[str],
     title: str,
     with_errors: bool,
-    time_label: str = "time",
+    time_label: str,
+    scored: Mask,
 ) -> Figure:
-    """Plot each measured output with every model's, and below it their errors if asked."""
+    """Plot each measured output with every model's, and below it their errors if asked.
+
+    The first model is on top. What is not `scored` is shaded.
+    """
     per_output = 1 + with_errors
     n_panels = len(labels) * per_output
     figure, grid = panels(n_panels, height=3.2 if n_panels == 1 else 2.2)
@@ -63,6 +67,16 @@ def plot_comparison(
         if with_errors:
             _limit_view(grid[2 * k + 1, 0], seen - seen.mean() if len(seen) else seen)
             grid[2 * k + 1, 0].set_ylabel("error")
+    spans = [(time[at.start], time[at.stop - 1] - time[at.start]) for at in stretches(~scored)]
+    for axes in grid[:, 0] if spans else ():
+        axes.broken_barh(
+            spans,
+            (0, 1),
+            transform=axes.get_xaxis_transform(),
+            color="0.5",
+            alpha=0.15,
+            linewidth=0,
+        )
     grid[0, 0].set_title(text(title), loc="left", fontsize="medium")
     grid[-1, 0].set_xlabel(text(time_label))
     return figure

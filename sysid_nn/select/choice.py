@@ -4,12 +4,13 @@ Nets that fit a short record equally well differ widely beside it. Held-out stre
 record are too few to say which is right, but the mean of those that agree is seldom far off.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import ceil
 from typing import NamedTuple
 
 import numpy as np
 
+from sysid_nn.base.arrays import Array
 from sysid_nn.fit.score import Score, size_of
 from sysid_nn.metrics import significant
 from sysid_nn.nonlinear.ensemble import ensemble, trimmed_mean
@@ -37,20 +38,23 @@ def _refutes(entry: Entry, constant: Entry, n_folds: int) -> bool:
     """Return whether a candidate shows that the output is more than a disturbance.
 
     One of many candidates follows a slow output by luck. So it must tell more than the output's own
-    past does, or else gain enough over as few samples as that output has independent ones.
+    past does, or its increments, or else gain enough over as few samples as are independent.
     """
-    own, theirs = (
-        Score(
-            *(
-                t.outcome.surprises[np.concatenate(t.outcome.fold.hidden)]
-                for t in e.trials[:n_folds]
-            )
+
+    def gain(part: Callable[[Outcome], Array], lasting: float) -> float:
+        outcomes = ([trial.outcome for trial in e.trials[:n_folds]] for e in (entry, constant))
+        own, theirs = (
+            Score(*(part(o)[np.concatenate(o.fold.hidden)] for o in each)) for each in outcomes
         )
-        for e in (entry, constant)
-    )
-    errors, output = (e.score(Loss.LEVELLED, n_folds) for e in (entry, constant))
+        return own.gain_over(theirs, lasting)
+
     lasting = Score(*constant.trials[0].outcome.errors).lasting
-    return significant(max(own.gain_over(theirs, 1.0), errors.gain_over(output, lasting)))
+    gains = (
+        gain(lambda outcome: outcome.surprises, 1.0),
+        gain(lambda outcome: np.diff(outcome.levelled, axis=0, prepend=np.nan), 1.0),
+        gain(lambda outcome: outcome.levelled, lasting),
+    )
+    return any(map(significant, gains))
 
 
 def level_with_best(entries: Sequence[Entry], loss: Loss) -> list[Entry]:

@@ -89,11 +89,15 @@ class Outcome:
             self._losses[loss] = Losses(losses[hidden], size_of(losses[~hidden]))
         return self._losses[loss]
 
+    @property
+    def levelled(self) -> Array:
+        """The errors less each run's level, end to end."""
+        return np.concatenate([own - mean_of_known(own) for own in self.errors])
+
     @cached_property
     def surprises(self) -> Array:
-        """What each run's level and the errors' own past leave open."""
-        levelled = Score(np.concatenate([own - mean_of_known(own) for own in self.errors]))
-        return levelled.whitened().errors
+        """What their own past leaves open of those."""
+        return Score(self.levelled).whitened().errors
 
     @property
     def surprise(self) -> float:

@@ -112,7 +112,7 @@ class Selection:
     def _may_be_disturbed(self, tried: Sequence[Entry]) -> bool:
         """Return whether the best of some plain models leaves room for a disturbance."""
         is_lasting = not tried or tried[0].trials[0].outcome.is_lasting
-        if may := self.plant.in_closed_loop or self.plant.n_runs > 1 or is_lasting:
+        if may := self.plant.in_closed_loop or is_lasting:
             self.board.is_brief = not self.effort.level
         return may
 
@@ -148,8 +148,10 @@ class Selection:
         pilots = [first[name] for name in ("nlarx", "nlss", "nlhw") if name in first] or glances[:1]
         tried = board.run(pilots, 1)
         self._choose_loss()
-        if pilots and self._may_be_disturbed(board.ranked(1, tried)):
-            is_doubtful = tried and board.loss.is_misfit and self.plant.n_runs == 1
+        # A net can carry each run's zero in a slow state, so that its errors show none.
+        has_zeros = self.plant.n_runs > 1
+        if pilots and (self._may_be_disturbed(board.ranked(1, tried)) or has_zeros):
+            is_doubtful = tried and board.loss.is_misfit and not has_zeros
             twins = [board.ranked(1, tried)[0].recipe] if is_doubtful else pilots
             tried += board.run([recipe.twin() for recipe in twins], 1)
             self._choose_loss()
@@ -163,13 +165,26 @@ class Selection:
             models = (entry.trials[0].model for entry in self.best_of(1))
             found = [len(model.A) for model in models if isinstance(model, StateSpaceModel)]
             recipes = list(other_linear_candidates(plant, [self._order(), *found], effort))
-            recipes = [recipe.twin() if board.loss.is_disturbed else recipe for recipe in recipes]
+            if board.loss.is_disturbed:
+                recipes = [recipe.twin() for recipe in recipes]
+                recipes[0] = recipes[0].with_options(length=self._memory())
             if any(entry.lingers for entry in self.best_of(1)[:1]):
                 recipes += without_the_slow_pole(plant, self._order())
             tried = board.run(recipes, 1)
             if board.loss.is_misfit and not is_decided:
                 board.run([e.recipe.twin() for e in tried if e.recipe.estimator == "ssest"][:2], 1)
             self._choose_loss()
+
+    def _memory(self) -> int:
+        """Return a length for the FIR model, which takes long to find one under a disturbance."""
+        records, best = self.board.folds[0].records, self.best_of(1)
+        rate = (
+            -growth(simplest_level(best, self.board.loss).trials[0].model, records[0][:1])
+            if best
+            else 1.0
+        )
+        lags = np.clip(6 / max(rate, 1e-9), 30, 300) + np.ptp(self.plant.delays) + 12
+        return int(min(lags, max(map(len, records)) // 3))
 
     def _glances(self) -> list[Recipe]:
         """Return the nets to try; the first of each family is its pilot."""
