@@ -43,6 +43,7 @@ def test_a_smooth_set_point_gives_the_plant_and_not_the_controllers_inverse():
     t = np.arange(1500)
     study = search(in_a_loop(np.sin(t / 15) + np.cos(t / 53)))
     assert gain(study) == pytest.approx(1, abs=0.1)
+    assert "quick inputs" in study.doubts[0]
     assert study.horizon is None and not study.linear.to_control().D.any()
 
 
@@ -133,3 +134,13 @@ def test_a_horizon_asks_for_a_forecaster():
 def test_a_bad_option_is_refused_by_name(options):
     with pytest.raises(sn.SettingError, match=next(iter(options))):
         search(plants.second_order(0), **options)
+
+
+@pytest.mark.parametrize("is_relay", [False, True])
+def test_a_thermostat_is_told_from_a_square_wave(is_relay):
+    noise, u, y = 0.02 * np.random.default_rng(0).normal(size=600), np.ones(600), np.zeros(600)
+    for t in range(1, 600):
+        y[t] = 0.9 * y[t - 1] + 0.1 * u[t - 1]
+        u[t] = y[t] + noise[t] < 0.3 + 0.4 * u[t - 1] if is_relay else t // 15 % 2
+    study = search(sn.Data(u=u, y=y + noise))
+    assert ["relay" in doubt for doubt in study.doubts] == [True] * is_relay

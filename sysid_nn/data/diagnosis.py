@@ -10,6 +10,7 @@ from scipy.special import fdtrc
 from sysid_nn.base.arrays import Array, Indices, Mask, complete_rows, held, triangle
 from sysid_nn.base.process import public
 from sysid_nn.data.experiments import Experiments, Records, Scale, Segment, liveliest, with_inputs
+from sysid_nn.data.faults import clipped
 from sysid_nn.data.lagged import convolved, moments, unexplained_by
 from sysid_nn.data.regressors import Taps
 from sysid_nn.errors import MOST_UNKNOWNS, DataError, whole_number, within_limit
@@ -28,6 +29,8 @@ _LAW_LAGS, _PID_LAGS, _LAW_SAMPLES = 5, 2, 2000
 _SPARSE = 0.45
 # The logarithm of a likelihood ratio, for each sample.
 _LEAST_GAIN = 0.05
+# Of a relay: the switches each way that show it, and the share of other outputs beyond them.
+_FEWEST_SWITCHES, _OVERLAP = 8, 0.005
 
 
 def check_informative(experiments: Experiments, taps: Taps, settings: str | None = None) -> None:
@@ -211,7 +214,8 @@ def feedback_test(data: Records, *, lags: int = 10, confidence: float = 0.99) ->
     A long ARX fit gives the outputs' disturbances. An F test then asks whether their last `lags`
     values predict an input better than the inputs' own past does. They must also explain over 5%
     of what that past leaves open. A controller that acts within the sample can escape that test,
-    so an input also counts if, but for rare moves, it is a linear law that counters an output.
+    so an input also counts if, but for rare moves, it is a linear law that counters an output, or
+    if it is a relay's.
 
     >>> from sysid_nn import Data
     >>> u, noise = np.random.default_rng(0).normal(size=(2, 500))
@@ -300,14 +304,26 @@ def _disturbances(
 
 
 def _counters_at_once(segments: Sequence[Segment]) -> Mask:
-    """Return which inputs counter an output within the same sample.
+    """Return which inputs counter an output within the same sample, by a relay or a linear law."""
+    part = liveliest(segments, _LAW_SAMPLES)
+    relays = [[any(_is_relay(own, column) for column in y.T) for own in u.T] for u, y in part]
+    found = np.any(relays, axis=0) | _follows_a_law(part)
+    # At its limits, a controller follows no law.
+    limits = [np.column_stack(list(map(clipped, u.T))) for u, _ in part]
+    if any(own.any() for own in limits):
+        pairs = zip(part, limits, strict=True)
+        found |= _follows_a_law([Segment(np.where(at, np.nan, u), y) for (u, y), at in pairs])
+    return found
+
+
+def _follows_a_law(part: Sequence[Segment]) -> Mask:
+    """Return which inputs are, but for rare moves, a linear law that counters an output.
 
     Correlations cannot tell that from a direct term of the plant. But a controller follows its law
     except when the set point moves, so errors are sparse only with the output taken as the cause.
     """
-    nu, ny = segments[0].u.shape[1], segments[0].y.shape[1]
+    nu, ny = part[0].u.shape[1], part[0].y.shape[1]
     width, found = ny + nu, np.zeros(nu, dtype=bool)
-    part = liveliest(segments, _LAW_SAMPLES)
     rows = _lagged_rows(part, _LAW_LAGS)
     if 2 * len(rows) < sum(len(u) for u, _ in part):
         rows = _lagged_rows(part, _PID_LAGS)  # Gaps leave few rows with every lag.
@@ -325,6 +341,21 @@ def _counters_at_once(segments: Sequence[Segment]) -> Mask:
             gain = np.log(of_u.size * direct.size / (alone[i].size * law.size))
             found[j] = gain > _LEAST_GAIN and significant(2 * len(rows) * gain)
     return found
+
+
+def _is_relay(u: Array, y: Array) -> bool:
+    """Return whether an input has two levels, and leaves each as the output passes a mark."""
+    levels, switches = np.unique(u), np.diff(u, prepend=u[:1]) != 0
+    if len(levels) != 2 or np.isnan(y).mean() > 0.5:
+        return False
+    rises = []
+    for level in levels:
+        was_there = (np.roll(u, 1) == level) & ~np.isnan(y)
+        leaving, staying = y[was_there & switches], y[was_there & ~switches]
+        if len(leaving) < _FEWEST_SWITCHES or len(staying) < len(leaving):
+            return False
+        rises.append(np.mean(np.searchsorted(np.sort(staying), leaving)) / len(staying))
+    return bool(min(rises) < _OVERLAP and max(rises) > 1 - _OVERLAP)
 
 
 def _lagged_rows(segments: Sequence[Segment], depth: int) -> Array:

@@ -17,6 +17,8 @@ _LEEWAY = 2.0
 _LONGEST_PROBE = 12_000
 # In units of the outputs' expected range.
 _BLOWN_UP = 5.0
+# The mean number of samples between the steps that stand in for an open loop's input.
+_HOLD = 6
 
 
 def spliced_input(u: Array, length: int, rng: np.random.Generator) -> Array:
@@ -88,10 +90,9 @@ class Probe(NamedTuple):
         mean, spread, rng = u.mean(axis=0), u.std(axis=0), np.random.default_rng(seed + 1)
         spliced = spliced_input((u - mean) / spread, min(8 * len(u), _LONGEST_PROBE), rng)
         if in_loop:
-            holds = rng.integers(5, 50, len(spliced) // 50 + 1)
-            spliced = np.vstack(
-                [spliced[: len(spliced) // 2], np.repeat(rng.choice(spliced, len(holds)), holds, 0)]
-            )
+            holds = rng.geometric(1 / _HOLD, len(spliced) // _HOLD + 1)
+            steps = np.repeat(rng.choice(spliced, len(holds)), holds, axis=0)
+            spliced = np.vstack([spliced[: len(spliced) // 5], steps])
         inputs = records[0].replace(u=spliced * spread + mean, y=None)
         return cls(inputs, np.nanmin(y, axis=0), np.nanmax(y, axis=0))
 

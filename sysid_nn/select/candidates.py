@@ -142,7 +142,8 @@ def effort_for(name: str, n_samples: int) -> Effort:
 class Plant(NamedTuple):
     """What is known beforehand: channels, delays, which inputs are `controlled`, and the record.
 
-    It `may_be_the_controller` if the inverse of one explains the log better than a plant does.
+    A loop `lacks_a_test_signal` if its set point is smooth or constant. The best fit then
+    `may_be_the_controller`'s inverse, if that explains the log better than a plant does.
     """
 
     n_inputs: int
@@ -151,6 +152,7 @@ class Plant(NamedTuple):
     delays: tuple[int, ...]
     least_delays: tuple[int, ...]
     controlled: tuple[bool, ...]
+    lacks_a_test_signal: bool
     may_be_the_controller: bool
     is_step_test: bool
 

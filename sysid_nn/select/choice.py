@@ -113,10 +113,14 @@ def promising(nets: Sequence[Entry], count: int, loss: Loss) -> list[Entry]:
 
 
 class Committee(NamedTuple):
-    """Judges nets by their `loss`, beside that of the best `linear` model on held-out data."""
+    """Judges nets by their `loss`, beside that of the best `linear` model on held-out data.
+
+    To fit closer than the `noise` is no merit.
+    """
 
     loss: Loss
     linear: float
+    noise: float = 0.0
 
     def misfit(self, trial: Trial) -> float:
         """Return a net's loss on its own data."""
@@ -126,7 +130,7 @@ class Committee(NamedTuple):
         """Return the positions of the closest fits; none that stuck nearer to the linear model."""
         misfits = sorted(map(self.misfit, trials)) or [0.0]
         enough = min(misfits[:_FEWEST][-1], np.sqrt(misfits[0] * self.linear))
-        bar = max(_CLOSE * misfits[0], enough)
+        bar = max(_CLOSE * misfits[0], enough, self.noise)
         return [k for k, trial in enumerate(trials) if self.misfit(trial) <= bar]
 
     def members(self, trials: Sequence[Trial]) -> list[int]:

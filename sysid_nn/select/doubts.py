@@ -102,6 +102,11 @@ class Evidence:
                 "within the sample, so the best fit would be the controller's inverse. "
                 f"{remedy}; or, if no controller was acting, pass closed_loop=False."
             )
+        elif plant.lacks_a_test_signal:
+            yield (
+                "The input's only quick moves are the controller's answers to noise, so the data "
+                f"says little of how the plant responds to quick inputs. {remedy}."
+            )
         elif any(len(np.unique(column[~np.isnan(column)])) < 3 for column in controlled):
             yield (
                 "A relay switched the input, so the data says nothing of levels between its two. "
@@ -123,7 +128,7 @@ class Evidence:
 
     def _disagreement(self) -> float:
         """Return how far the level candidates are from the winner, as a share of its response."""
-        response = self.best.scored.response
+        response = self.best.response
         level = level_with_best(self.selection.finalists(), self.selection.board.loss)
         rivals = [entry for entry in level if entry.recipe.complexity][:_RIVALS]
         trials = (t for entry in dict.fromkeys([self.best.entry, *rivals]) for t in entry.trials)

@@ -28,10 +28,11 @@ from sysid_nn.select.loss import Loss, loss_for
 from sysid_nn.select.trial import FORGETS, Board, Entry, growth
 
 _HORIZON = 10
-# The ratio of held-out losses beyond which a net, or its family, is of no use.
-_HOPELESS = 2.0
+# Ratios of held-out loss beyond which a net, or its family, is of no use; and near the noise.
+_HOPELESS, _NEAR = 2.0, 1.15
 # Of a linear model's loss on its own data: what a net reaches by chance.
 _LEARNT = 0.93
+_SHORT = 50
 _BLOCKS = ("nlhw", "nlwh")
 
 
@@ -131,7 +132,9 @@ class Selection:
         if not tried:
             reason = board.entries[CONSTANT.name].failure.removeprefix("failed: ")
             raise DataError(f"No model could be scored on held-out data. {reason}")
-        if plant.n_inputs and not plant.is_step_test and self._may_be_disturbed(tried):
+        # Very short runs cannot tell a noise model from their initial states.
+        has_runs = max(map(len, board.folds[0].records)) > _SHORT
+        if plant.n_inputs and not plant.is_step_test and has_runs and self._may_be_disturbed(tried):
             board.run(noise_models(plant, self.effort), 1)
         self._choose_loss()
         return simplest_level(self.best_of(1) or tried, board.loss)
@@ -213,7 +216,8 @@ class Selection:
         """Try the families that can still win, and return those; then the best's neighbours."""
         board, effort = self.board, self.effort
         plain = [pilot for pilot in pilots if not pilot.recipe.options.get("disturbance")]
-        if is_disturbed := bool(pilots) and all(beats(pilots[0], p, board.loss) for p in plain):
+        is_clear = bool(pilots) and all(beats(pilots[0], other, board.loss) for other in plain)
+        if is_disturbed := is_clear or self.plant.in_closed_loop:
             glances = [recipe.twin() for recipe in glances]
         blocks = [board.size(pilot, 1) for pilot in pilots if pilot.recipe.estimator in _BLOCKS]
         if blocks and min(blocks) > _HOPELESS * board.size(pilots[0], 1):
@@ -237,31 +241,22 @@ class Selection:
     def _run_other_folds(self, glances: Sequence[Recipe], linear: Entry) -> None:
         """Take the best of each kind on; the nets only if one fold has left them a rival."""
         board, effort, nets = self.board, self.effort, self._best_nets(self.effort.members)
-        if not self._promise_more(nets, linear):
-            nets = []
+        nets = nets if self._promise_more(nets, linear) else []
         is_decided = bool(nets) and _HOPELESS * board.size(nets[0], 1) < board.size(linear, 1)
         own = self.best_of(1)[: 2 if is_decided else effort.finalists]
         own = [entry for entry in own if not beats(own[0], entry, board.loss)]
         own += [simplest_level(self.best_of(1), board.loss)] if own else []
         own += [e for e in self.best_of(2)[:1] if not own or not beats(own[0], e, board.loss)]
-        reserves = [
-            net.recipe for net in nets if board.size(net, 1) <= _HOPELESS * board.size(nets[0], 1)
-        ]
         depth = 1 if is_decided else len(board.folds)
         # One fold of a short record is unreliable, so the state-space nets always get a say.
         general = [r for r in glances if r.estimator == "nlss" and nets and not effort.is_long]
-        recipes = [
-            *(net.recipe for net in nets[: None if is_decided else effort.finalists]),
-            *general[:1],
-        ]
-        board.run([CONSTANT, *(entry.recipe for entry in own), *recipes * (depth > 1)])
-        self._depth, nets = depth, board.run(recipes, depth)
+        chosen = [net.recipe for net in nets[: None if is_decided else effort.finalists]]
+        board.run([CONSTANT, *(e.recipe for e in own), *(chosen + general[:1]) * (depth > 1)])
+        self._depth, finalists = depth, board.run(chosen + general[:1], depth)
         # Ample data leaves nets little to differ in, unless an integrator adds it up.
         may_differ = not effort.is_long or self.integrates or effort.level > 1
-        if "ensemble" in self._families and nets and may_differ:
-            tried = [net.recipe for net in nets]
-            others = [r for r in [*general, *reserves] if r not in tried]
-            self._add_ensemble(nets, list({r.name: r for r in others}.values()), linear)
+        if "ensemble" in self._families and finalists and may_differ:
+            self._add_ensemble(finalists, general, linear)
 
     def _has_room(self, net: Entry) -> bool:
         """Return whether a net's held-out loss is about that on its own data."""
@@ -270,20 +265,27 @@ class Selection:
 
     def _best_nets(self, count: int) -> list[Entry]:
         nets = [entry for entry in self.board.ranked(1) if entry.recipe.is_nonlinear]
+        if self.plant.in_closed_loop:  # A plain net is biased there, however well it scores.
+            nets = [net for net in nets if net.recipe.options.get("disturbance", True)] or nets
         return promising(nets, count, self.board.loss)
 
-    def _add_ensemble(self, nets: list[Entry], reserves: list[Recipe], linear: Entry) -> None:
-        """Score the mean of the best nets; each fold's committee picks its own members.
+    def _add_ensemble(self, nets: list[Entry], general: list[Recipe], linear: Entry) -> None:
+        """Score the mean of the useful nets; each fold's committee picks its own members.
 
-        The `reserves` join when it is refitted: blowing up, or losing one fold, hangs on the seed.
+        The `general` ones join at the refit if their family is of use, or any misfit is left:
+        blowing up, or losing one fold, hangs on the seed.
         """
-        board, best = self.board, self.board.size(nets[0])
-        useful = [net for net in nets if board.size(net) <= _HOPELESS * best]
-        pool = promising(useful, self.effort.members, board.loss)
-        if len(pool) + len(reserves) < 2:
-            return
-        self.committee = committee = Committee(board.loss, board.size(linear, self._depth))
-        by_fold = zip(*(net.trials for net in pool), strict=True)
+        board, best, is_misfit = self.board, self.board.size(nets[0]), self.board.loss.is_misfit
+        # Where only noise is left, a little more loss is a lot more error.
+        pool = [
+            net for net in nets if board.size(net) <= (_HOPELESS if is_misfit else _NEAR) * best
+        ]
+        recipes = [net.recipe for net in pool]
+        if is_misfit or any(recipe.estimator == "nlss" for recipe in recipes):
+            recipes += [recipe for recipe in general if recipe not in recipes]
+        bars = board.size(linear, self._depth), 0.0 if is_misfit else best
+        self.committee = committee = Committee(board.loss, *bars)
+        by_fold = zip(*(net.trials[: self._depth] for net in pool), strict=True)
         trials = [mean_of([own[k] for k in committee.members(own)]) for own in by_fold]
-        recipe = Recipe("ensemble", (*(net.recipe for net in pool), *reserves))
+        recipe = Recipe("ensemble", tuple(recipes))
         board.entries[recipe.name] = Entry(recipe, trials)

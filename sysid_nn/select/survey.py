@@ -107,7 +107,8 @@ def _suspect(record: Data) -> Mask:
 def survey(records: list[Data], feedthrough: bool | None, closed_loop: bool | None) -> Plant:
     """Return what the data says of the plant before any fit."""
     first, segments = records[0], Experiments.of(records).segments
-    controlled, is_ambiguous = np.full(len(first.inputs), bool(closed_loop)), False
+    controlled = np.full(len(first.inputs), bool(closed_loop))
+    suspect, is_ambiguous = np.zeros_like(controlled), False
     if closed_loop is not False:
         suspect, is_ambiguous = _controllers_terms(liveliest(segments))
         controlled |= suspect | controlled_inputs(segments, _UNFORESEEN)
@@ -118,6 +119,7 @@ def survey(records: list[Data], feedthrough: bool | None, closed_loop: bool | No
         delays=input_delays(records),
         least_delays=tuple(int(reacts or feedthrough is False) for reacts in controlled),
         controlled=tuple(controlled.tolist()),
+        lacks_a_test_signal=bool(suspect.any()),
         may_be_the_controller=is_ambiguous,
         is_step_test=_is_step_test(records),
     )

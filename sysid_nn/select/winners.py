@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sysid_nn.base.arrays import Array
 from sysid_nn.core.model import Model
 from sysid_nn.fit.score import size_of
 from sysid_nn.linear.statespace import StateSpaceModel
@@ -24,12 +25,16 @@ _STRAYS = 1.5
 
 
 class Winner(NamedTuple):
-    """A candidate as `scored` on unseen data, and as `final`, fitted on everything by `recipe`."""
+    """A candidate as `scored` on unseen data, and as `final`, fitted on everything by `recipe`.
+
+    `response` is the final model's to the probe.
+    """
 
     entry: Entry
     recipe: Recipe
     scored: Trial
     final: Model
+    response: Array
 
 
 class Stage(NamedTuple):
@@ -75,7 +80,8 @@ class _Refits:
     @staticmethod
     def unrefitted(entry: Entry) -> Winner:
         """Return a candidate as it was on the first fold."""
-        return Winner(entry, entry.recipe, entry.trials[0], entry.trials[0].model)
+        trial = entry.trials[0]
+        return Winner(entry, entry.recipe, trial, trial.model, trial.response)
 
     def first_sound(self, entries: list[Entry]) -> Winner | None:
         """Return the simplest of the best. One whose refit fails or strays gives way."""
@@ -134,7 +140,9 @@ class _Refits:
                 break
             closest = sorted(committee.fitting(trials), key=lambda k: committee.misfit(trials[k]))
             fitting = {(own := origins[pool[k].recipe.name]).name: own for k in closest}.values()
-            drawn = list(islice(cycle(fitting or recipes), 4 if is_agreed else len(recipes)))
+            drawn = list(
+                islice(cycle(fitting or recipes), 4 if is_agreed else max(len(recipes), 3))
+            )
         return members, origins
 
     def _winner(self, entry: Entry, scored: list[_Refit]) -> Winner | None:
@@ -146,10 +154,10 @@ class _Refits:
         if not final:
             return None
         calls = tuple(fit.recipe.with_options(**self._stages[last].options) for fit in final)
-        model, recipe = mean_of([fit.trial for fit in final]).model, calls[0]
+        (model, _, response), recipe = mean_of([fit.trial for fit in final]), calls[0]
         if isinstance(model, Ensemble):
             recipe = Recipe("ensemble", calls, {"trim": model.trim})
-        return Winner(entry, recipe, mean_of([fit.trial for fit in scored]), model)
+        return Winner(entry, recipe, mean_of([fit.trial for fit in scored]), model, response)
 
     def _sound(self, recipes: Sequence[Recipe], stage: int) -> list[_Refit]:
         fold, options = self._stages[stage]
@@ -161,9 +169,9 @@ class _Refits:
 
 
 def _is_clear(single: Entry, mean: Entry, committee: Committee) -> bool:
-    """Return whether a net beats the ensemble, on several folds and with no misfit left."""
-    is_telling = len(mean.trials) > 1 and not committee.loss.is_misfit
-    return is_telling and beats(single, mean, committee.loss)
+    """Return whether a net is the same on every fold, leaves no misfit, and needs no mean."""
+    is_steady = committee.agree(single.trials) and not committee.loss.is_misfit
+    return is_steady and (len(mean.recipe.orders) < 2 or beats(single, mean, committee.loss))
 
 
 def _strays(entry: Entry, refit: Trial) -> bool:
