@@ -27,8 +27,8 @@ def drifting(seed, n=1500, shape=lambda u: u):
 
 
 def with_zeros(seed):
-    runs = [plants.second_order(10 * seed + k, 300, 10) for k in range(5)]
-    zeros = 2 * np.random.default_rng(seed).normal(size=5)
+    runs = [plants.second_order(10 * seed + k, 200, 10) for k in range(3)]
+    zeros = 2 * np.random.default_rng(seed).normal(size=3)
     return [run.replace(y=run.y + zero) for run, zero in zip(runs, zeros, strict=True)]
 
 
@@ -103,8 +103,8 @@ def test_a_disturbance_that_is_not_understood_is_refused():
 
 
 def test_standard_errors_hold_under_drift():
-    gains = [sn.procest(drifting(seed, 600), "P2UZ").table.loc["Kp"] for seed in range(12)]
-    errors = [(gain["estimate"] - 0.75) / gain["standard error"] for gain in gains]
+    steps = [sn.step(sn.ssest(drifting(seed, 600), 2), duration=60) for seed in range(12)]
+    errors = [(step.response[-1] - 0.75) / step.std[-1] for step in steps]
     assert 0.4 < np.sqrt(np.mean(np.square(errors))) < 1.7
 
 

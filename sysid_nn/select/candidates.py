@@ -19,6 +19,8 @@ NONLINEAR = ("nlarx", "nlhw", "nlwh", "nlss")
 _MOST_REGRESSORS = 40
 # Beyond this many samples one fold tells the candidates apart.
 LONG = 8000
+# Beyond this many samples times paths, a glance at a net takes many seconds.
+_WIDE = 20_000
 # A state-space model has no delay of its own, and no states to spare for a longer one than this.
 _MOST_STATES_OF_DELAY = 12
 _ORDERS = ((1, 2, 4), (1, 2, 3, 4, 6), (1, 2, 3, 4, 5, 6, 8, 10))
@@ -103,7 +105,7 @@ class Effort(NamedTuple):
 
     The best few nets at a glance get `refinements`, and are `trained` in full. `finalists` go
     through every fold, and the ensemble picks among at most `members`. While those disagree, it
-    adds `rounds` of them with fresh seeds.
+    adds `rounds` of them with fresh seeds. A record that `is_wide` gets one net of each family.
     """
 
     level: int
@@ -113,6 +115,7 @@ class Effort(NamedTuple):
     finalists: int
     members: int
     rounds: int
+    is_wide: bool = False
 
     @property
     def is_long(self) -> bool:
@@ -129,14 +132,14 @@ EFFORTS = {
 }
 
 
-def effort_for(name: str, n_samples: int) -> Effort:
-    """Return an effort. Ample data tells candidates apart sooner."""
+def effort_for(name: str, n_samples: int, n_paths: int) -> Effort:
+    """Return an effort. Ample data tells candidates apart sooner, and costs more for each."""
     effort = EFFORTS[name]
+    if n_paths > 1 and n_samples * n_paths > _WIDE and effort.level < 2:
+        return effort._replace(folds=1, refinements=0, trained=0, is_wide=True)
     if n_samples <= LONG:
         return effort
-    return effort._replace(
-        folds=1, refinements=2 * effort.level, trained=(1, 3, 8)[effort.level], members=6, rounds=0
-    )
+    return effort._replace(folds=1, trained=(1, 2, 8)[effort.level], members=6, rounds=0)
 
 
 class Plant(NamedTuple):
@@ -246,11 +249,13 @@ def nonlinear_candidates(
         yield recipe("nlarx", n, n, nk, focus="prediction")
     soonest = plant.nk(earlier=3)
     yield recipe("nlarx", 2, 3, early)
-    yield recipe("nlarx", n + 1, n + 4, soonest)
-    yield recipe("nlss", 2, nk=plant.cautious_nk)
+    yield recipe("nlss", plant.n_outputs + 1 if effort.is_wide else 2, nk=plant.cautious_nk)
     # Each of many paths has poles of its own, so it needs few.
     poles = max(order, 2) if plant.n_inputs * plant.n_outputs <= 4 else 2
     yield recipe("nlhw", min(poles, 4) + 1, min(poles, 4), early)
+    if effort.is_wide:
+        return
+    yield recipe("nlarx", n + 1, n + 4, soonest)
     if not effort.level:
         return
     yield recipe("nlarx", 1, 2, early)

@@ -120,7 +120,10 @@ def identify(
         has_spikes = suspects.are_spikes()
     sample = suspects.removed() if has_spikes else suspects.records
     plant = survey(sample, feedthrough, closed_loop)
-    reach, first = effort_for(effort, sum(map(len, sample))), records[0]
+    reach, first = (
+        effort_for(effort, sum(map(len, sample)), plant.n_inputs * plant.n_outputs),
+        records[0],
+    )
     settling = usual_warmup(sample, max(plant.delays, default=0)) if warmup is None else warmup
     probe = Probe.of(sample, seed, plant.in_closed_loop) if first.inputs else None
     spread = Experiments.of(sample).signature.y_scale.spread

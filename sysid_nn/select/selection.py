@@ -216,7 +216,7 @@ class Selection:
         """Try the families that can still win, and return those; then the best's neighbours."""
         board, effort = self.board, self.effort
         plain = [pilot for pilot in pilots if not pilot.recipe.options.get("disturbance")]
-        is_clear = bool(pilots) and all(beats(pilots[0], other, board.loss) for other in plain)
+        is_clear = bool(pilots) and all(self._is_far_ahead(pilots[0], other) for other in plain)
         if is_disturbed := is_clear or self.plant.in_closed_loop:
             glances = [recipe.twin() for recipe in glances]
         blocks = [board.size(pilot, 1) for pilot in pilots if pilot.recipe.estimator in _BLOCKS]
@@ -226,7 +226,8 @@ class Selection:
         near = []
         for net in self._best_nets(effort.refinements):
             near += affordable(list(neighbours(net.recipe, self._has_room(net))), self.plant)
-        if board.loss.is_disturbed and not is_disturbed:
+        # On a long record a disturbance that the pilots hardly felt is not worth the time.
+        if board.loss.is_disturbed and not (is_disturbed or effort.is_long):
             near += [net.recipe.twin() for net in self._best_nets(2 + effort.refinements)]
         if effort.is_long:
             board.run(near, 1)
@@ -243,7 +244,7 @@ class Selection:
         board, effort, nets = self.board, self.effort, self._best_nets(self.effort.members)
         nets = nets if self._promise_more(nets, linear) else []
         is_decided = bool(nets) and _HOPELESS * board.size(nets[0], 1) < board.size(linear, 1)
-        own = self.best_of(1)[: 2 if is_decided else effort.finalists]
+        own = self.best_of(1)[: 2 if is_decided else effort.finalists - effort.level]
         own = [entry for entry in own if not beats(own[0], entry, board.loss)]
         own += [simplest_level(self.best_of(1), board.loss)] if own else []
         own += [e for e in self.best_of(2)[:1] if not own or not beats(own[0], e, board.loss)]
@@ -257,6 +258,12 @@ class Selection:
         may_differ = not effort.is_long or self.integrates or effort.level > 1
         if "ensemble" in self._families and finalists and may_differ:
             self._add_ensemble(finalists, general, linear)
+
+    def _is_far_ahead(self, entry: Entry, other: Entry) -> bool:
+        board = self.board
+        return _NEAR * board.size(entry, 1) < board.size(other, 1) and beats(
+            entry, other, board.loss
+        )
 
     def _has_room(self, net: Entry) -> bool:
         """Return whether a net's held-out loss is about that on its own data."""
