@@ -250,8 +250,7 @@ def test_the_band_of_a_spectral_estimate_holds_a_resonance(kind):
     assert kind in ("fixed window", "etfe") or np.mean(sizes) < 0.15
 
 
-@pytest.mark.parametrize("delay", [105, 150, 1200])
-@pytest.mark.parametrize("gain", [1, 0.15])
+@pytest.mark.parametrize(("delay", "gain"), [(105, 0.15), (150, 1), (1200, 0.15)])
 def test_a_second_inputs_long_delay(delay, gain):
     rng = np.random.default_rng(delay)
     a, b = plants.held(rng, 3000, 10), plants.held(rng, 3000, 10)

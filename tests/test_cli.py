@@ -33,7 +33,12 @@ def test_fit_prints_the_comparison_and_saves_what_is_asked(log, tmp_path, capsys
 
 
 def test_fit_gives_json_and_a_report(log, tmp_path, capsys):
-    assert main(["fit", log, *COLUMNS, "--json", "--report", str(tmp_path / "r.html")]) == 0
+    assert (
+        main(
+            ["fit", log, *COLUMNS, "--split", "300", "--json", "--report", str(tmp_path / "r.html")]
+        )
+        == 0
+    )
     fit = json.loads(capsys.readouterr().out)["fit"]["OE [4 2 1]"]["force"]
     assert f"{fit:.2f}%" in (tmp_path / "r.html").read_text("utf-8")
 
@@ -67,9 +72,9 @@ def test_the_log_is_never_overwritten(log, capsys):
 
 
 def test_a_second_process_compiles_nothing(log):
-    main(["fit", log, *COLUMNS])
+    main(command := ["fit", log, *COLUMNS, "--split", "200"])
     script = "import sys; from sysid_nn.cli.main import main; sys.exit(main())"
-    done = subprocess.run([sys.executable, "-c", script, "fit", log, *COLUMNS], capture_output=True)
+    done = subprocess.run([sys.executable, "-c", script, *command], capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")
 
 

@@ -169,7 +169,7 @@ def test_a_dead_time_that_outlasts_the_record_is_refused(call):
 def test_short_experiments_start_in_motion(length):
     u = np.random.default_rng(0).normal(size=60)
     data = sn.Data(u=u, y=lfilter([0, 0.5], [1, -0.8], u), dt=0.1)
-    pieces, lag = [data[k : k + length] for k in range(0, 60, length)], -0.1 / np.log(0.8)
+    pieces, lag = [data[k : k + length] for k in range(0, 6 * length, length)], -0.1 / np.log(0.8)
     assert_allclose(sn.procest(pieces, "P1").parameters, [2.5, lag], rtol=1e-4)
     assert_allclose(sn.tfest(pieces, 1).parameters, [2.5 / lag, 1 / lag], rtol=1e-4)
 

@@ -139,19 +139,16 @@ def test_estimates_from_several_experiments_with_gaps(family):
     )
 
 
-def test_units_and_zeros_change_no_fit(family):
+def test_units_and_zeros_change_no_fit_and_are_kept(family):
     def converted(data):
-        return data.replace(u=data.u * [1e-7, 1e4] + [0, 5], y=data.y * [1e4, 1e-7] + [-273, 0])
+        u, y = data.u * [1e-7, 1e4] + [0, 5], data.y * [1e4, 1e-7] + [-273, 0]
+        return data.replace(u=u, y=y, time_unit="min")
 
-    model = FAMILIES[family](converted(plants.saturating()))
+    data = converted(plants.saturating())
+    model, table = FAMILIES[family](data), data.to_pandas()
     assert_allclose(
         sn.compare(converted(DATA), model).fit, sn.compare(DATA, fitted(family)).fit, atol=0.05
     )
-
-
-def test_keeps_the_range_and_the_time_unit_of_its_data(family):
-    data = DATA.replace(time_unit="min")
-    model, table = FAMILIES[family](data), data.to_pandas()
     assert model.fitted_range == {name: (own.min(), own.max()) for name, own in table.items()}
     assert "min" in repr(model.linearize()).splitlines()[0]
     with pytest.raises(sn.DataError, match="time is in s, but min"):

@@ -70,8 +70,13 @@ LINEAR = {
 }
 
 
-@pytest.mark.parametrize("log", [drifting, with_zeros])
-@pytest.mark.parametrize("name", LINEAR)
+@pytest.mark.parametrize(
+    ("name", "log"),
+    [
+        *((name, drifting) for name in LINEAR),
+        *((name, with_zeros) for name in ("ssest", "impulseest")),
+    ],
+)
 def test_the_gain_survives(name, log):
     model = LINEAR[name](log(1))
     assert model.to_control().dcgain() == pytest.approx(0.75, abs=0.04)

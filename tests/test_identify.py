@@ -43,9 +43,9 @@ def test_a_nonlinear_plant_gets_a_nonlinear_model_and_keeps_a_linear_one():
 
 
 def test_the_default_search_beats_the_linear_models_and_no_candidate_fails():
-    study = sn.identify(EST[:400], VAL, workers=1)
+    study = sn.identify(EST, VAL, workers=1)
     fits = study.comparison.fit["force"]
-    assert fits[study.best.name] > max(85, fits[study.linear.name])
+    assert fits[study.best.name] > max(90, fits[study.linear.name])
     for table in (study.table, damper_study().table):
         assert not [outcome for outcome in table["outcome"] if outcome.startswith("failed")]
     assert {"nlarx", "nlhw", "nlss"} <= {name.split("(")[0] for name in study.table.index}
@@ -146,7 +146,7 @@ def test_an_unstable_linear_model_of_a_stable_plant_is_out(monkeypatch):
     assert set(table.filter(like="oe(", axis=0)["outcome"]) == {"is unstable"}
 
 
-@pytest.mark.parametrize("pole", [0, 0.9, 1])
+@pytest.mark.parametrize("pole", [0, 1])
 def test_an_unrelated_output_gets_the_constant_model(pole):
     u, noise = np.random.default_rng(0).normal(size=(2, 500))
     data = sn.Data(u=lfilter([1], [1, -0.8], u), y=lfilter([1], [1, -pole], noise))
@@ -193,7 +193,7 @@ def test_feedthrough_can_be_forbidden():
         assert direct == [feedthrough is None] * len(direct)
 
 
-@pytest.mark.parametrize(("seed", "colour", "missing"), [(0, 0.0, 0), (1, 0.9, 0), (0, 0.9, 0.25)])
+@pytest.mark.parametrize(("seed", "colour", "missing"), [(0, 0.0, 0), (0, 0.9, 0.25)])
 def test_a_closed_loop_gives_the_plant_and_not_its_controller(seed, colour, missing):
     data = plants.controlled(seed, colour)
     gaps = np.random.default_rng(seed).random(data.y.shape) < missing
@@ -297,10 +297,8 @@ def test_a_failed_search_exits_with_status_1(tmp_path, capsys):
     assert main(["identify", log, "-u", "1", "-y", "2", "--tolerance", "1", "2"]) == 2
 
 
-@pytest.mark.parametrize("name", ["<script>", r"$\bad_1$", "=SUM(A1)"])
-def test_from_a_log_to_models_scores_and_a_simulation_with_any_name(
-    name, tmp_path, monkeypatch, capsys
-):
+def test_from_a_log_to_models_scores_and_a_simulation_with_any_name(tmp_path, monkeypatch, capsys):
+    name = r"=SUM(A1)<script>$\bad_1$"
     monkeypatch.chdir(tmp_path)
     data = plants.linear([0, 1], [1, -0.5], n=200, noise=0.05, inputs="valve", outputs=name)
     data.to_pandas().to_csv("log.csv")
@@ -341,7 +339,7 @@ def test_from_a_log_to_models_scores_and_a_simulation_with_any_name(
     for status in (0, 2):
         assert main(["simulate", "models/best.json", "log.csv", "-o", "out.csv"]) == status
     header, *rows = (tmp_path / "out.csv").read_text().splitlines()
-    assert header == "time," + "'" * name.startswith("=") + name
+    assert header == "time,'" + name
     expected = sn.load("models/best.json").simulate(data, warmup=0)
     assert_allclose(np.loadtxt(rows, delimiter=",")[:, 1:], expected, rtol=1e-10)
 

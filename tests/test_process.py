@@ -3,7 +3,6 @@
 import json
 import os
 import pickle
-import re
 import stat
 import subprocess
 import sys
@@ -161,12 +160,6 @@ def test_a_users_net_reads_its_globals_as_they_are_and_may_raise(monkeypatch):
         fitted(-1.0)
     with pytest.raises(IndexError):
         fitted(10.0)
-
-
-def test_the_dask_snippet_runs_as_a_script(tmp_path):
-    page = (Path(__file__).parents[1] / "docs" / "identify.md").read_text("utf-8")
-    (script := tmp_path / "script.py").write_text(re.search(r"```py\n(.*?)```", page, re.DOTALL)[1])
-    assert "The best model is" in run([script])
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,7 @@ def _instants(cells: Any, spelling: str | None = None) -> Instants:
     instants = parsed.tz_localize(None).to_numpy()
     # Nanoseconds hold these years only.
     years = instants.astype("datetime64[Y]").astype(np.int64) + 1970
-    return np.where((years > 1900) & (years < 2190), instants, np.datetime64("NaT")).astype(
+    return np.where((years > 1900) & (years < 2190), instants, np.datetime64("NaT", "s")).astype(
         "M8[ns]"
     )
 
