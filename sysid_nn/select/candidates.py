@@ -249,13 +249,14 @@ def nonlinear_candidates(
         yield recipe("nlarx", n, n, nk, focus="prediction")
     soonest = plant.nk(earlier=3)
     yield recipe("nlarx", 2, 3, early)
-    yield recipe("nlss", plant.n_outputs + 1 if effort.is_wide else 2, nk=plant.cautious_nk)
+    yield recipe("nlss", max(n, effort.is_wide * (plant.n_outputs + 1)), nk=plant.cautious_nk)
     # Each of many paths has poles of its own, so it needs few.
     poles = max(order, 2) if plant.n_inputs * plant.n_outputs <= 4 else 2
     yield recipe("nlhw", min(poles, 4) + 1, min(poles, 4), early)
     if effort.is_wide:
         return
     yield recipe("nlarx", n + 1, n + 4, soonest)
+    yield recipe("nlss", 2, nk=plant.cautious_nk)
     if not effort.level:
         return
     yield recipe("nlarx", 1, 2, early)

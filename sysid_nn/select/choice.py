@@ -65,7 +65,7 @@ def level_with_best(entries: Sequence[Entry], loss: Loss) -> list[Entry]:
 
     def is_level(entry: Entry) -> bool:
         if not entry.recipe.complexity:
-            if not first.trials[0].model.inputs:
+            if loss.predicts:
                 return not beats(first, entry, loss)
             return not _refutes(first, entry, n_folds)
         own, best = scores[entry], scores[first]

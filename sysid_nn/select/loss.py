@@ -31,13 +31,15 @@ class Loss:
     """Without `laws` it is the plain error. With them it is the innovation under that disturbance.
 
     If the leader's error `is_misfit`, both stand side by side, brought to one `scale`. The plain
-    one is then less each run's level, or each stretch's if the plant `integrates`.
+    one is then less each run's level, or each stretch's if the plant `integrates`. Errors of
+    what `predicts` from measured outputs are always plain.
     """
 
     laws: Array | None = None
     scale: Array | float = 1.0
     is_misfit: bool = False
     integrates: bool = False
+    predicts: bool = False
     PLAIN: ClassVar[Loss]
     LEVELLED: ClassVar[Loss]
 

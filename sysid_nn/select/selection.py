@@ -86,7 +86,7 @@ class Selection:
         is_decided = bool(pilots) and _HOPELESS * board.size(pilots[0], 1) < board.size(linear, 1)
         self._glance_at_other_linear(is_decided)
         linear = next(entry for entry in board.ranked(1) if not entry.recipe.is_nonlinear)
-        if glances and (not pilots or self._promise_more(pilots, linear)):
+        if glances and (not pilots or board.loss.is_misfit or self._promise_more(pilots, linear)):
             board.is_brief = not self.effort.level
             glances = self._glance_at_nets(glances, pilots)
         self._run_other_folds(glances, linear)
@@ -107,7 +107,8 @@ class Selection:
     def _rank_by_prediction(self) -> None:
         board, self.cannot_run_free = self.board, True
         horizon = board.scoring.horizon or _HORIZON
-        board.scoring, board.loss = replace(board.scoring, horizon=horizon, probe=None), Loss.PLAIN
+        board.scoring = replace(board.scoring, horizon=horizon, probe=None)
+        board.loss = Loss(predicts=True)
         board.entries.clear()
 
     def _may_be_disturbed(self, tried: Sequence[Entry]) -> bool:
@@ -199,7 +200,7 @@ class Selection:
             if not (runs_free and self.cannot_run_free) or "integrating" in recipe.options:
                 plain = {"disturbance": False} if runs_free else {}
                 glances.append(recipe.with_options(**GLANCE, **plain))
-        return glances
+        return list({glance.name: glance for glance in glances}.values())
 
     def _promise_more(self, nets: Sequence[Entry], linear: Entry) -> bool:
         """Return whether any net has learnt something that the linear model has not."""
@@ -279,17 +280,19 @@ class Selection:
     def _add_ensemble(self, nets: list[Entry], general: list[Recipe], linear: Entry) -> None:
         """Score the mean of the useful nets; each fold's committee picks its own members.
 
-        The `general` ones join at the refit if their family is of use, or any misfit is left:
-        blowing up, or losing one fold, hangs on the seed.
+        The `general` ones join at the refit: blowing up, or losing one fold, hangs on the seed.
         """
         board, best, is_misfit = self.board, self.board.size(nets[0]), self.board.loss.is_misfit
-        # Where only noise is left, a little more loss is a lot more error.
-        pool = [
-            net for net in nets if board.size(net) <= (_HOPELESS if is_misfit else _NEAR) * best
-        ]
+
+        def is_overfitted(net: Entry) -> bool:
+            """Where only noise is left, a little more loss is a lot more error."""
+            is_behind = not is_misfit and bool(net.trials) and self._is_far_ahead(nets[0], net)
+            return is_behind and beats(nets[0], net, Loss.LEVELLED)
+
+        pool = [n for n in nets if board.size(n) <= _HOPELESS * best and not is_overfitted(n)]
         recipes = [net.recipe for net in pool]
-        if is_misfit or any(recipe.estimator == "nlss" for recipe in recipes):
-            recipes += [recipe for recipe in general if recipe not in recipes]
+        others = (board.entries.get(r.name, Entry(r)) for r in general if r not in recipes)
+        recipes += [entry.recipe for entry in others if not is_overfitted(entry)]
         bars = board.size(linear, self._depth), 0.0 if is_misfit else best
         self.committee = committee = Committee(board.loss, *bars)
         by_fold = zip(*(net.trials[: self._depth] for net in pool), strict=True)

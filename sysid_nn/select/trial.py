@@ -130,7 +130,7 @@ class Board:
     def __init__(self, folds: Sequence[Fold], scoring: Scoring, workers: int) -> None:
         self.folds, self.scoring, self._workers = list(folds), scoring, workers
         self.entries: dict[str, Entry] = {}
-        self.loss, self.is_brief = Loss.PLAIN, True
+        self.loss, self.is_brief = Loss(predicts=scoring.horizon is not None), True
         self.progress = progress_bar("searching", "fit", total=0)
 
     def size(self, entry: Entry, n_folds: int | None = None) -> float:
