@@ -39,8 +39,10 @@ class Scoring:
         """Return each record's model minus measurement: NaN if not scored, inf if it diverged."""
         errors: list[Array] = []
         shown = fold.training if self.horizon is None else fold.records
-        for record, y in zip(shown, fold.targets, strict=True):
-            outputs = model.respond(record, self.horizon, None).outputs
+        for record, y, scored in zip(shown, fold.targets, fold.scored, strict=True):
+            # A predictor is shown the hidden outputs, so its initial state must not be.
+            warmup = None if self.horizon is None else int(scored.argmax())
+            outputs = model.respond(record, self.horizon, warmup).outputs
             left = np.where(np.isfinite(outputs), outputs - record.y, np.nan)
             level = mean_of_known(left)
             if self.horizon is None and (2 * level**2 > mean_of_known(left**2)).any():
@@ -68,8 +70,11 @@ def run_trial(
     try:
         with no_progress_bars():
             model = recipe.fit(fold.given or fold.training)
+        longest = max(fold.records, key=len)
+        if recipe.complexity == 2 and model._order(longest.dt) > len(longest):
+            return "has more states than samples"
         if probe is not None:
-            if recipe.complexity == 1 and growth(model, max(fold.records, key=len)) > 1:
+            if recipe.complexity == 1 and growth(model, longest) > 1:
                 return "is unstable"
             if not probe.allows(response := probe.response(model)) and recipe.is_nonlinear:
                 return "blew up on new input"
