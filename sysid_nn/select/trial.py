@@ -71,10 +71,8 @@ def run_trial(
         with no_progress_bars():
             model = recipe.fit(fold.given or fold.training)
         longest = max(fold.records, key=len)
-        if recipe.complexity == 2 and model._order(longest.dt) > len(longest):
-            return "has more states than samples"
         if probe is not None:
-            if recipe.complexity == 1 and growth(model, longest) > 1:
+            if recipe.complexity == 1 and scoring.horizon is None and growth(model, longest) > 1:
                 return "is unstable"
             if not probe.allows(response := probe.response(model)) and recipe.is_nonlinear:
                 return "blew up on new input"
